@@ -1,0 +1,1 @@
+"""Checks, studies and pictures of fitted models."""

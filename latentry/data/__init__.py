@@ -1,0 +1,1 @@
+"""Row sources, and frames and files on their way in and out."""

@@ -1,0 +1,74 @@
+"""Parallel work is a pool over blocks, with BLAS on one thread inside.
+
+Threaded BLAS stalls on small matrices whenever another process is busy; a pool does not.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller finds it)
+from threadpoolctl import ThreadpoolController
+
+from latentry.core import T
+
+_lock = threading.Lock()
+_local = threading.local()
+_holders = 0
+_caller_threads: list[int] = []
+
+
+@cache
+def _blas() -> list[Any]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+@contextmanager
+def single_threaded() -> Iterator[int]:
+    """Hold BLAS at one thread, and give the number of threads that the caller had allowed.
+
+    The setting is global, so it is restored when the last of any concurrent holders leaves.
+    """
+    global _holders, _caller_threads
+    with _lock:
+        if _holders == 0:
+            _caller_threads = [library.num_threads for library in _blas()]
+            for library in _blas():
+                library.set_num_threads(1)
+        _holders += 1
+    try:
+        yield min(_caller_threads, default=os.cpu_count() or 1)
+    finally:
+        with _lock:
+            _holders -= 1
+            if _holders == 0:
+                for library, threads in zip(_blas(), _caller_threads, strict=True):
+                    library.set_num_threads(threads)
+
+
+@cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """One pool per process, as a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(threads, initializer=lambda: setattr(_local, "in_pool", True))
+
+
+def in_parallel(function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+    """``map`` on the pool, in order, with only a few results held at a time."""
+    with single_threaded() as threads:
+        if threads == 1 or len(items) == 1 or hasattr(_local, "in_pool"):
+            yield from map(function, items)
+            return
+        pending: deque[Future[T]] = deque()
+        for item in items:
+            pending.append(_pool(threads, os.getpid()).submit(function, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,1 @@
+"""What users hold: each checks its input, calls an engine and labels the result."""

@@ -1,0 +1,1 @@
+"""The engines. None of them knows a model by name."""

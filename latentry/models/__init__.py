@@ -1,0 +1,1 @@
+"""Pyro model/guide pairs, one file per family."""
