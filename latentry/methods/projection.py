@@ -65,7 +65,8 @@ class Projection:
         size = (size**2).sum(-1) + np.finfo(float).tiny
         bar, length, steepness = value.copy(), 1 / size, np.sqrt(_inner(slope, slope))
         for _ in range(MAX_STEPS):
-            live = np.flatnonzero(steepness > tol * size)
+            # A criterion with no minimum grows ever steeper as the axes close up.
+            live = np.flatnonzero((steepness > tol * size) & (steepness < 1e15 * size))
             if not live.size:
                 break
             length[live] = np.minimum(length[live], 0.5 / steepness[live])

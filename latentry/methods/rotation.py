@@ -164,7 +164,7 @@ class Rotation:
         axes, values, settled = projection.minimize(weighted, np.array(starts), 1e-5)
         best = np.lexsort((values, ~settled))[:1]
         axes, _, settled = projection.minimize(weighted, axes[best], 1e-10)
-        if not np.linalg.cond(axes[0]) < 1e4:
+        if not settled[0] and np.linalg.cond(axes[0]) > 100:
             raise ValueError(
                 f"{self!r} merges factors into one; use fewer factors or another rotation"
             )

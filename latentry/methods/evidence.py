@@ -1,0 +1,69 @@
+"""Measures of the ways in which rows depart from a Gaussian cloud, on bare arrays."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.spatial import KDTree
+from scipy.special import chdtrc
+
+from latentry.core import Array
+
+
+def whiten(scores: Array) -> Array:
+    """The same cloud with zero mean and identity covariance, less any direction it lacks."""
+    left, strength, _ = np.linalg.svd(scores - scores.mean(axis=0), full_matrices=False)
+    return left[:, strength > 1e-9 * strength[0]] * np.sqrt(len(scores))
+
+
+def dequantize(values: Array, rng: np.random.Generator) -> Array:
+    """Spread each value over its column's finest step, so that a rating scale is no lattice."""
+    gaps = np.diff(np.sort(values, axis=0), axis=0)
+    step = np.min(gaps, axis=0, where=gaps > 0, initial=np.inf)
+    return values + np.where(np.isfinite(step), step, 0.0) * (rng.random(values.shape) - 0.5)
+
+
+def normality_pvalue(white: Array) -> float:
+    """A test of whitened rows that no rotation of them changes.
+
+    It joins three tests by Bonferroni's rule: of skewness, of the total kurtosis, and of kurtosis
+    that differs by direction, which finds flat and heavy-tailed sources that cancel in the total.
+    """
+    n, k = white.shape
+    weighted = white * (white**2).sum(axis=1, keepdims=True)
+    fourth = weighted.T @ white / n
+    excess = np.trace(fourth) - k * (k + 2) * (n - 1) / (n + 1)
+    uneven = ((fourth - np.trace(fourth) / k * np.eye(k)) ** 2).sum()
+    pvalues = [
+        chdtrc(k, n * (weighted.mean(axis=0) ** 2).sum() / (2 * (k + 2))),
+        chdtrc(1, n * excess**2 / (8 * k * (k + 2))),
+        chdtrc((k - 1) * (k + 2) // 2, n * uneven / (4 * (k + 4))) if k > 1 else 1.0,
+    ]
+    return min(3 * min(pvalues), 1.0)
+
+
+def dependence(sources: Array, rng: np.random.Generator) -> tuple[float, float]:
+    """The mutual information among the columns in nats, and its standard error.
+
+    It is the entropy that the rows gain when each column is shuffled, by Kozachenko and
+    Leonenko's nearest-neighbour estimate, whose bias is much the same on both sides.
+    """
+    n, k = sources.shape
+    shuffled = rng.permuted(sources, axis=0)
+    # Rows without noise may coincide, so distances have a floor.
+    apart, together = (
+        k * np.log(KDTree(rows).query(rows, [4])[0] + 1e-3) for rows in (shuffled, sources)
+    )
+    return (apart - together).mean(), np.sqrt((apart.var() + together.var()) / n)
+
+
+def gross_cells(residuals: Array) -> Array:
+    """Which residuals lie beyond the reach of even an exponential tail. NaN is never gross.
+
+    Each column is scaled by its own bulk. The tail is then continued from the 70th and 90th
+    percentiles to where it would leave one cell in 100,000: about 6.7 standard deviations for
+    Gaussian residuals, and further for heavier ones.
+    """
+    size = np.abs(residuals - np.nanmedian(residuals, axis=0))
+    size /= np.nanquantile(size, 0.7, axis=0) + np.finfo(float).eps
+    shoulder = max(np.nanquantile(size, 0.9), 1.5)
+    return size > shoulder + (shoulder - 1) * np.log(0.1 / 1e-5) / np.log(3)
