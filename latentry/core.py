@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
@@ -102,6 +103,18 @@ class Block:
     observed: Array | None = None  # (n, D) booleans; None where every cell is observed
     extra: Array | None = None  # (n, E) unscaled side columns, such as labels
 
+    @cached_property
+    def squares(self) -> Array:
+        return (self.values * self.values).sum(axis=0)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Complete, centred rows reduced to all that a Gaussian model needs of them."""
+
+    n_rows: int
+    matrix: Array  # (D, D), the sum of the rows' outer products
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -111,7 +124,7 @@ class Settings:
     tol: float = 1e-7
     n_init: int | None = None
     accelerate: bool = True
-    report: Callable[[float], None] = lambda elbo: None
+    report: Callable[[Run], None] = lambda run: None  # called after each iteration
 
 
 @dataclass(frozen=True)
@@ -121,6 +134,8 @@ class Run:
     params: Any
     history: list[Elbo]
     converged: bool
+    statistics: Any = None  # of the last E-step
+    states: Any = None  # the handle of each block's q
 
     @property
     def elbo(self) -> float:
@@ -142,8 +157,8 @@ class Rows(Protocol):
         and old handles remain valid.
         """
 
-    def map(self, function: Callable[[Any], Array]) -> Array:
-        """Stack the array, with a row per row, that ``function`` gives for each block."""
+    def map(self, function: Callable[[Any], Array], width: int | None = None) -> Array:
+        """Stack what ``function`` gives for each block: (n, width), or (n,) with no width."""
 
     def apply(self, function: Callable[[Any], Any], keep: bool = False) -> Rows:
         """The same rows seen through ``function``; ``keep`` says they will be swept often."""

@@ -1,0 +1,3 @@
+from latentry.cli import main
+
+main()

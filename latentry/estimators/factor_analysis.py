@@ -1,0 +1,119 @@
+"""Maximum-likelihood factor analysis."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from latentry.core import Array, Linear
+from latentry.data.scaling import Scaling
+from latentry.data.summary import Summary
+from latentry.data.tables import Table
+from latentry.estimators.covariance import from_covariance
+from latentry.estimators.gaussian import GaussianModel, standardized
+
+
+class FactorAnalysis(GaussianModel):
+    """Factor analysis: Gaussian factors and a noise variance per column. Cells may be missing.
+
+    Parameters
+    ----------
+    n_components : int
+        The number of factors.
+    engine : {"em", "svi"}
+        Closed-form EM, or gradient ascent on the Pyro pair.
+    max_iter : int
+    tol : float
+        Stop when the gain still to come is below this, in nats a row.
+    n_init : int, optional
+        The number of starts. By default there are more only when the first shows trouble.
+    accelerate : bool
+        False gives textbook EM from a random start.
+    batch_size : int, optional
+        Rows in a minibatch of SVI. By default a step uses all rows.
+    device : str, optional
+        A torch device, such as "cuda", to run EM on.
+    progress : bool, optional
+        By default a long fit shows progress on a terminal.
+    random_state : int, Generator or None
+
+    Examples
+    --------
+    >>> import latentry as lt
+    >>> from sklearn.datasets import load_wine
+    >>> fit = lt.FactorAnalysis(3).fit(load_wine(as_frame=True).data)
+    >>> round(fit.log_likelihood_, 1)
+    -3414.1
+    """
+
+    _component_prefix = "F"
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        *,
+        engine: str = "em",
+        max_iter: int = 2000,
+        tol: float = 1e-7,
+        n_init: int | None = None,
+        accelerate: bool = True,
+        batch_size: int | None = None,
+        device: Any = None,
+        progress: bool | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.engine = engine
+        self.max_iter = max_iter
+        self.tol = tol
+        self.n_init = n_init
+        self.accelerate = accelerate
+        self.batch_size = batch_size
+        self.device = device
+        self.progress = progress
+        self.random_state = random_state
+
+    def fit_covariance(self, S: Any, n_obs: int) -> Self:
+        """Fit to the covariance (divisor ``n_obs``) or correlation matrix of ``n_obs`` rows.
+
+        The columns' means are taken to be zero.
+        """
+        if self.engine != "em":
+            raise ValueError("a covariance matrix has no rows for SVI; use engine='em'")
+        return self.fit(from_covariance(S, n_obs))
+
+    @property
+    def standardized_loadings_(self) -> pd.DataFrame:
+        """The loadings over each column's standard deviation under the model."""
+        sd = self.scaling_.spread(self._variances(), 2) ** 0.5
+        return self._by_column((self.components_ / np.where(sd > 0, sd, 1)).T)
+
+    @property
+    def uniquenesses_(self) -> pd.Series:
+        """The share of each column's variance that is noise; one for a constant column."""
+        shares = self.scaling_.spread(self.params_.noise / self._variances(), 0)
+        return pd.Series(
+            np.where(self.scaling_.scale == 0, 1, shares), self._labels, name="uniqueness"
+        )
+
+    @property
+    def factor_correlation_(self) -> pd.DataFrame:
+        names = self._component_names()
+        return pd.DataFrame(np.eye(self.n_components_), names, names)
+
+    def _variances(self) -> Array:
+        return (self.params_.loadings**2).sum(axis=1) + self.params_.noise
+
+    def _noise_groups(self) -> None:
+        return None
+
+    def _scaling(self, summary: Summary, table: Table) -> Scaling:
+        return Scaling.of(summary).merging_copies(summary, table.rows)
+
+    def _in_order(self, params: Linear) -> Linear:
+        """Largest first by standardised sum of squares, as in R."""
+        order = np.argsort(-(standardized(params) ** 2).sum(axis=0), kind="stable")
+        return super()._in_order(replace(params, loadings=params.loadings[:, order]))

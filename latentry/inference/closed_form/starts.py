@@ -1,0 +1,147 @@
+"""Where EM starts for a Gaussian model, and where else it looks when a fit shows trouble."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from latentry.core import NOISE_FLOOR, Additive, Array, Block, Linear, Rows, Run, Scatter
+from latentry.data.devices import beside, to_host
+from latentry.inference.closed_form import profile
+from latentry.inference.closed_form.linear import mask_of, pooled
+from latentry.methods.eigen import leading_eigenpairs
+
+# Up to this many columns, a dense eigendecomposition is cheap enough to search with.
+DENSE_COLUMNS = 100
+
+
+def width_of(rows: Rows) -> int:
+    block = rows.sample(1)
+    return len(block.matrix) if isinstance(block, Scatter) else block.values.shape[1]
+
+
+def at_random(n_columns: int, k: int, groups: Array | None, rng: np.random.Generator) -> Linear:
+    loadings = rng.standard_normal((n_columns, k)) * (0.5 / np.sqrt(k))
+    noise = pooled(rng.uniform(0.2, 0.8, n_columns), np.ones(n_columns), groups)
+    return Linear(loadings, np.zeros(n_columns), noise)
+
+
+def spectral(rows: Rows, k: int, groups: Array | None, rng: np.random.Generator) -> Linear:
+    """A start from the leading eigenvectors. For PPCA on complete rows it is the answer."""
+    n_columns = width_of(rows)
+    if n_columns <= DENSE_COLUMNS:
+        matrix, complete = covariance(rows)
+        variances = matrix.diagonal()
+        if groups is None:
+            noise = profile.first_noise(matrix, k)
+            return _awake(profile.loadings_for(matrix, noise, k), noise, rng)
+        values, vectors = np.linalg.eigh(matrix)
+        values, vectors = values[::-1][:k], vectors[:, ::-1][:, :k]
+    else:
+        margins = rows.sweep(_Margins.of)
+        complete, variances = margins.counts.min() == rows.n_rows, margins.squares / margins.counts
+        exact = complete and groups is not None and not groups.any()
+        times = partial(_covariance_times, rows, margins.counts / rows.n_rows, variances)
+        products = None if exact else 3
+        values, vectors = leading_eigenpairs(
+            times, n_columns, min(k, n_columns), rng, 1e-5, products
+        )
+    rest = max((variances.sum() - values.sum()) / max(n_columns - k, 1), NOISE_FLOOR)
+    if not complete:  # gaps blur the covariance, and EM leaves a tiny noise slowly
+        rest = max(rest, 1e-3)
+    loadings = np.zeros((n_columns, k))
+    loadings[:, : len(values)] = vectors * np.sqrt(np.maximum(values - rest, 0))
+    if groups is not None and not groups.any():
+        noise = np.full(n_columns, rest)
+        return (
+            Linear(loadings, np.zeros(n_columns), noise)
+            if complete
+            else _awake(loadings, noise, rng)
+        )
+    left = np.maximum(variances - (loadings**2).sum(axis=1), 0.1 * rest)
+    return _awake(loadings, pooled(left, np.ones(n_columns), groups), rng)
+
+
+def rivals(
+    run: Run, rows: Rows, groups: Array | None, rng: np.random.Generator
+) -> Iterator[Linear]:
+    """Starts that may lead above ``run``."""
+    n_columns, k = run.params.loadings.shape
+    complete = run.statistics.moments.complete
+    if groups is None and n_columns <= DENSE_COLUMNS:
+        matrix = covariance(rows)[0]
+        # With gaps the matrix is only an estimate, so its best optimum may not be the rows' best.
+        for noise in profile.search(matrix, run.params.noise, k, rng)[: 1 if complete else 4]:
+            noise = noise if complete else np.maximum(noise, 1e-3)
+            yield _awake(profile.loadings_for(matrix, noise, k), noise, rng)
+    elif groups is None or groups.any() or not complete:
+        for _ in range(2):
+            yield at_random(n_columns, k, groups, rng)
+
+
+def covariance(rows: Rows) -> tuple[Array, bool]:
+    """The covariance matrix, pair by pair where there are gaps, and whether there are none."""
+    sums = rows.sweep(_Products.of)
+    if isinstance(sums.pairs, float):
+        return sums.products / sums.n_complete, True
+    pairs = sums.pairs + sums.n_complete
+    values, vectors = np.linalg.eigh(sums.products / np.maximum(pairs, 1))
+    matrix = (vectors * np.maximum(values, 1e-3)) @ vectors.T
+    scale = np.sqrt(sums.products.diagonal() / pairs.diagonal() / matrix.diagonal())
+    return matrix * scale * scale[:, None], False
+
+
+def _awake(loadings: Array, noise: Array, rng: np.random.Generator) -> Linear:
+    """Give a little length to any factor without loadings, which EM would leave at zero."""
+    asleep = ~loadings.any(axis=0)
+    if asleep.any():
+        nudge = rng.standard_normal(loadings.shape) * np.sqrt(noise / len(noise))[:, None]
+        loadings = loadings + 0.1 * asleep * nudge
+    return Linear(loadings, np.zeros(len(noise)), noise)
+
+
+@dataclass(frozen=True)
+class _Products(Additive):
+    products: Array
+    pairs: Any  # rows that observe both columns, in blocks with gaps; 0.0 if there are none
+    n_complete: int  # rows in the other blocks
+
+    @classmethod
+    def of(cls, block: Block | Scatter) -> _Products:
+        if isinstance(block, Scatter):
+            return cls(block.matrix, 0.0, block.n_rows)
+        products, mask = to_host(block.values.T @ block.values), mask_of(block)
+        if mask is None:
+            return cls(products, 0.0, len(block.values))
+        return cls(products, to_host(mask.T @ mask), 0)
+
+
+@dataclass(frozen=True)
+class _Margins(Additive):
+    squares: Array
+    counts: Array
+
+    @classmethod
+    def of(cls, block: Block | Scatter) -> _Margins:
+        if isinstance(block, Scatter):
+            return cls(block.matrix.diagonal(), np.full(len(block.matrix), block.n_rows))
+        squares = to_host(block.squares)
+        if block.observed is None:
+            return cls(squares, np.full(len(squares), len(block.values)))
+        return cls(squares, to_host(block.observed.sum(axis=0)))
+
+
+def _covariance_times(rows: Rows, seen: Array, variances: Array, vectors: Array) -> Array:
+    """The covariance times a block, taking each column's gaps to be scattered at random."""
+    product = rows.sweep(partial(beside, _scatter_times, vectors.T / seen))
+    return (product / (rows.n_rows * seen) - variances * (1 / seen - 1) * vectors.T).T
+
+
+def _scatter_times(vectors: Array, block: Block | Scatter) -> Array:
+    if isinstance(block, Scatter):
+        return vectors @ block.matrix
+    return to_host((vectors @ block.values.T) @ block.values)
