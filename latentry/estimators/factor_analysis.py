@@ -6,23 +6,29 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
-from latentry.core import Array, Linear
+from latentry.core import Linear
 from latentry.data.scaling import Scaling
 from latentry.data.summary import Summary
 from latentry.data.tables import Table
 from latentry.estimators.covariance import from_covariance
-from latentry.estimators.gaussian import GaussianModel, standardized
+from latentry.estimators.factor_model import FactorModel
+from latentry.estimators.gaussian import standardized
+from latentry.methods.rotation import Rotation
 
 
-class FactorAnalysis(GaussianModel):
+class FactorAnalysis(FactorModel):
     """Factor analysis: Gaussian factors and a noise variance per column. Cells may be missing.
 
     Parameters
     ----------
     n_components : int
         The number of factors.
+    rotation : str or Rotation, optional
+        Such as "varimax", "promax", "oblimin" or "geomin"; see `Rotation`. It turns the loadings
+        and scores, and changes no likelihood or imputation.
+    scores : {"regression", "bartlett"}
+        What ``transform`` gives: the posterior mean, or the unbiased weighted least squares.
     engine : {"em", "svi"}
         Closed-form EM, or gradient ascent on the Pyro pair.
     max_iter : int
@@ -36,9 +42,18 @@ class FactorAnalysis(GaussianModel):
         Rows in a minibatch of SVI. By default a step uses all rows.
     device : str, optional
         A torch device, such as "cuda", to run EM on.
+    checkpoint : path, optional
+        A file in which a long fit saves its progress, and from which it resumes.
     progress : bool, optional
         By default a long fit shows progress on a terminal.
     random_state : int, Generator or None
+
+    Attributes
+    ----------
+    loadings_, standardized_loadings_, structure_ : frames, columns by factors
+        The pattern in the data's units and standardised, and the correlations with the factors.
+    factor_correlation_, factor_variance_ : frames
+    communalities_, uniquenesses_ : series
 
     Examples
     --------
@@ -55,6 +70,8 @@ class FactorAnalysis(GaussianModel):
         self,
         n_components: int = 2,
         *,
+        rotation: str | Rotation | None = None,
+        scores: str = "regression",
         engine: str = "em",
         max_iter: int = 2000,
         tol: float = 1e-7,
@@ -62,10 +79,13 @@ class FactorAnalysis(GaussianModel):
         accelerate: bool = True,
         batch_size: int | None = None,
         device: Any = None,
+        checkpoint: Any = None,
         progress: bool | None = None,
         random_state: Any = 0,
     ) -> None:
         self.n_components = n_components
+        self.rotation = rotation
+        self.scores = scores
         self.engine = engine
         self.max_iter = max_iter
         self.tol = tol
@@ -73,6 +93,7 @@ class FactorAnalysis(GaussianModel):
         self.accelerate = accelerate
         self.batch_size = batch_size
         self.device = device
+        self.checkpoint = checkpoint
         self.progress = progress
         self.random_state = random_state
 
@@ -84,28 +105,6 @@ class FactorAnalysis(GaussianModel):
         if self.engine != "em":
             raise ValueError("a covariance matrix has no rows for SVI; use engine='em'")
         return self.fit(from_covariance(S, n_obs))
-
-    @property
-    def standardized_loadings_(self) -> pd.DataFrame:
-        """The loadings over each column's standard deviation under the model."""
-        sd = self.scaling_.spread(self._variances(), 2) ** 0.5
-        return self._by_column((self.components_ / np.where(sd > 0, sd, 1)).T)
-
-    @property
-    def uniquenesses_(self) -> pd.Series:
-        """The share of each column's variance that is noise; one for a constant column."""
-        shares = self.scaling_.spread(self.params_.noise / self._variances(), 0)
-        return pd.Series(
-            np.where(self.scaling_.scale == 0, 1, shares), self._labels, name="uniqueness"
-        )
-
-    @property
-    def factor_correlation_(self) -> pd.DataFrame:
-        names = self._component_names()
-        return pd.DataFrame(np.eye(self.n_components_), names, names)
-
-    def _variances(self) -> Array:
-        return (self.params_.loadings**2).sum(axis=1) + self.params_.noise
 
     def _noise_groups(self) -> None:
         return None

@@ -12,8 +12,10 @@ from latentry.core import Array, DataWarning, IdentificationWarning, listing, wa
 from latentry.data.summary import Summary
 from latentry.data.tables import Table, as_table
 from latentry.data.threads import single_threaded
-from latentry.estimators.base import Transformer, check_choice, check_count, check_number
+from latentry.estimators.base import check_choice, check_count, check_number
+from latentry.estimators.rotated import Rotated
 from latentry.methods import principal
+from latentry.methods.rotation import Rotation
 
 # Up to this size, a square matrix of products is quicker than passes over the data.
 SQUARE = 1000
@@ -23,7 +25,7 @@ STREAM_COLUMNS = 4000
 NO_VARIANCE = 1e-24
 
 
-class PCA(Transformer):
+class PCA(Rotated):
     """Principal component analysis. For data with missing cells, use `PPCA`.
 
     Parameters
@@ -34,6 +36,9 @@ class PCA(Transformer):
         Give the scores unit variance.
     scale : bool
         Give each column unit variance first.
+    rotation : str or Rotation, optional
+        Turns ``loadings_`` and the scores, which then have unit variance. ``components_`` and the
+        explained variances remain those of the principal axes.
     svd_solver : {"auto", "full", "covariance_eigh", "arpack", "randomized"}
         "auto" picks by shape. The last two both mean block Krylov iteration.
     tol : float
@@ -61,6 +66,7 @@ class PCA(Transformer):
         *,
         whiten: bool = False,
         scale: bool = False,
+        rotation: str | Rotation | None = None,
         svd_solver: str = "auto",
         tol: float = 0.0,
         iterated_power: int | str = "auto",
@@ -70,6 +76,7 @@ class PCA(Transformer):
         self.n_components = n_components
         self.whiten = whiten
         self.scale = scale
+        self.rotation = rotation
         self.svd_solver = svd_solver
         self.tol = tol
         self.iterated_power = iterated_power
@@ -171,22 +178,29 @@ class PCA(Transformer):
 
     @property
     def loadings_(self) -> pd.DataFrame:
-        """Each column's covariance with each unit-variance component, in the data's units."""
-        return pd.DataFrame(self._loadings(), self._labels, self._component_names())
+        """Each column's weights on the unit-variance components, in the data's units."""
+        return self._table_of(self._turned(self._loadings()))
+
+    def _unrotated(self) -> tuple[Array, Array]:
+        sd = np.sqrt(self.summary_.squares / max(self.n_samples_ - 1, 1))
+        return self._loadings() / np.where(sd > 0, sd, np.inf)[:, None], np.flatnonzero(sd)
 
     def _loadings(self) -> Array:
         return self.components_.T * np.sqrt(self.explained_variance_) * self.scale_[:, None]
 
     def _score_weights(self) -> Array:
         """(D, K), from centred rows to scores."""
-        sd = (
-            np.where(self._empty(), np.inf, np.sqrt(self.explained_variance_)) if self.whiten else 1
-        )
-        return self.components_.T / sd / self.scale_[:, None]
+        weights = self.components_.T / self.scale_[:, None]
+        if not self.whiten and self._rotation is None:
+            return weights
+        sd = np.where(self._empty(), np.inf, np.sqrt(self.explained_variance_))
+        return self._turned_scores(weights / sd)
 
     def _patterns(self) -> Array:
         """(K, D), from scores to centred rows."""
-        return self._loadings().T if self.whiten else self.components_ * self.scale_
+        if not self.whiten and self._rotation is None:
+            return self.components_ * self.scale_
+        return self._turned(self._loadings()).T
 
     def _wanted(self, most: int) -> int:
         """The number of axes to compute: all, where the count depends on the spectrum."""
@@ -196,6 +210,7 @@ class PCA(Transformer):
             ("auto", "full", "covariance_eigh", "arpack", "randomized"),
         )
         check_number("tol", self.tol)
+        self._check_rotation()
         if self.iterated_power != "auto":
             check_count("iterated_power", self.iterated_power, least=0)
         if isinstance(self.n_components, Integral):
@@ -257,6 +272,7 @@ class PCA(Transformer):
         self.n_components_, self.n_samples_, self.n_samples_seen_ = len(squares), n_rows, n_rows
         if note_columns:
             self._note_columns(table)
+        self._solve_rotation()
 
     def _count(self, squares: Array, total: float, summary: Summary) -> int:
         if isinstance(self.n_components, Integral):

@@ -10,10 +10,11 @@ from latentry.core import Array
 from latentry.data.scaling import Scaling
 from latentry.data.summary import Summary
 from latentry.data.tables import Table
-from latentry.estimators.gaussian import GaussianModel
+from latentry.estimators.factor_model import FactorModel
+from latentry.methods.rotation import Rotation
 
 
-class PPCA(GaussianModel):
+class PPCA(FactorModel):
     """Probabilistic PCA: Gaussian latents and one noise variance. Cells may be missing.
 
     Parameters
@@ -21,7 +22,9 @@ class PPCA(GaussianModel):
     n_components : int
     scale : bool
         Give each column unit variance first. Results stay in the data's units.
-    engine, max_iter, tol, n_init, accelerate, batch_size, device, progress, random_state
+    rotation, scores, engine, max_iter, tol, n_init, accelerate, batch_size
+        As for `FactorAnalysis`.
+    device, checkpoint, progress, random_state
         As for `FactorAnalysis`.
 
     Examples
@@ -39,6 +42,8 @@ class PPCA(GaussianModel):
         n_components: int = 2,
         *,
         scale: bool = False,
+        rotation: str | Rotation | None = None,
+        scores: str = "regression",
         engine: str = "em",
         max_iter: int = 2000,
         tol: float = 1e-7,
@@ -46,11 +51,14 @@ class PPCA(GaussianModel):
         accelerate: bool = True,
         batch_size: int | None = None,
         device: Any = None,
+        checkpoint: Any = None,
         progress: bool | None = None,
         random_state: Any = 0,
     ) -> None:
         self.n_components = n_components
         self.scale = scale
+        self.rotation = rotation
+        self.scores = scores
         self.engine = engine
         self.max_iter = max_iter
         self.tol = tol
@@ -58,6 +66,7 @@ class PPCA(GaussianModel):
         self.accelerate = accelerate
         self.batch_size = batch_size
         self.device = device
+        self.checkpoint = checkpoint
         self.progress = progress
         self.random_state = random_state
 

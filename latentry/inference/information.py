@@ -12,6 +12,7 @@ import numpy as np
 import scipy.linalg
 
 from latentry.core import Array, Block, Linear
+from latentry.inference.saturated import on_host
 
 # The information matrix has this many rows and columns at most, which takes 800 MB.
 MAX_PARAMETERS = 10_000
@@ -51,12 +52,12 @@ def observed_information(params: Linear, block: Block) -> Array:
     With cells missing at random this is the valid kind: the expected information would take the
     pattern of gaps to be independent of the values.
     """
-    observed = np.ones(block.values.shape, bool) if block.observed is None else block.observed
+    values, observed = on_host(block)
     _, group, count = np.unique(
         np.packbits(observed, axis=1), axis=0, return_inverse=True, return_counts=True
     )
     order, ends = np.argsort(group.ravel(), kind="stable"), np.cumsum(count)
-    deviations = ((block.values - params.mean) * observed)[order]
+    deviations = ((values - params.mean) * observed)[order]
     groups, masks = np.split(deviations, ends[:-1]), observed[order[ends - 1]]
     total, step = 0.0, max(_CELLS_AT_A_TIME // len(params.noise) ** 2, 32)
     for start in range(0, len(groups), step):
@@ -102,7 +103,7 @@ def standard_errors(
     """The standard errors of ``function(loadings, noise)``, which maps stacks to a stack.
 
     The function must not change when the loadings are turned. ``noises`` has a row for each free
-    noise parameter, with ones at the columns that it governs. ``LinAlgError`` means that the
+    noise parameter, with its value at the columns that it governs. ``LinAlgError`` means that the
     parameters are not identified.
     """
     loadings, (d, k) = params.loadings, params.loadings.shape

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc, chndtr
 
-from latentry.core import Array, Linear, stored
+from latentry.core import Array, Linear
+
+# The unrestricted model is a dense matrix with this many columns at most.
+MAX_COLUMNS = 5000
 
 
-@stored("sample_moments")
 @dataclass(frozen=True)
 class SampleMoments:
     """The unrestricted Gaussian fit, against which a model is measured, in standardised units."""
@@ -23,12 +25,13 @@ class SampleMoments:
     together: Array | None = None  # (D, D) whether a row observes both; None without gaps
 
     @classmethod
-    def of_complete(cls, n_rows: int, mean: Array, covariance: Array) -> SampleMoments:
-        check_regular(covariance, n_rows)
+    def of_complete(cls, n_rows: int, covariance: Array) -> SampleMoments:
+        """From the covariance of complete, centred rows."""
+        check_regular(covariance)
         constant = len(covariance) * np.log(2 * np.pi * np.e)
         log_dets = np.linalg.slogdet(covariance)[1], np.log(np.diag(covariance)).sum()
         full, independent = (-n_rows / 2 * (constant + log_det) for log_det in log_dets)
-        return cls(n_rows, mean, covariance, full, independent)
+        return cls(n_rows, np.zeros(len(covariance)), covariance, full, independent)
 
     @property
     def correlation(self) -> Array:
@@ -43,17 +46,21 @@ class SampleMoments:
         return rows, columns
 
 
-def check_regular(covariance: Array, n_rows: int) -> None:
-    """Refuse a singular covariance, whose unrestricted likelihood is infinite."""
-    if n_rows <= len(covariance):
+def check_shape(n_rows: int, n_columns: int) -> None:
+    if n_rows <= n_columns or not 2 <= n_columns <= MAX_COLUMNS:
         raise ValueError(
-            f"tests of fit need more rows than columns; there are {n_rows} and {len(covariance)}"
+            f"tests of fit need 2 to {MAX_COLUMNS:,} columns and more rows than columns; "
+            f"there are {n_rows:,} rows and {n_columns:,} columns"
         )
+
+
+def check_regular(covariance: Array) -> None:
+    """Refuse a singular covariance, whose unrestricted likelihood is infinite."""
     sd = np.sqrt(np.diag(covariance))
     if not sd.all() or np.linalg.eigvalsh(covariance / sd / sd[:, None])[0] < 1e-11:
         raise ValueError(
             "tests of fit need a regular covariance, but a column is a linear function of others, "
-            "such as a total beside its items"
+            "such as a total beside its items, or too few rows observe some columns together"
         )
 
 
@@ -67,7 +74,7 @@ def fit_statistics(
 ) -> dict[str, float]:
     """The likelihood-ratio test and the indices built on it, as lavaan defines them.
 
-    ``n_parameters`` leaves out the means. They count, in ``npar`` and ``srmr``, only where cells
+    ``n_parameters`` leaves out the means. They count in ``srmr`` only where cells
     are missing: otherwise they are the sample's own and play no part in the fit.
     """
     n, d, pairs = sample.n_rows, len(params.noise), sample.pairs
@@ -81,7 +88,6 @@ def fit_statistics(
     residuals = ((sample.covariance - implied) / sd / sd[:, None])[pairs]
     if sample.together is not None:
         residuals = np.concatenate([residuals, (sample.mean - params.mean) / sd])
-        n_parameters += d
 
     tests = dict.fromkeys(
         ["pvalue", "rmsea", "rmsea_ci_lower", "rmsea_ci_upper", "cfi", "tli"], np.nan
@@ -103,7 +109,6 @@ def fit_statistics(
         "df": df,
         **tests,
         "srmr": np.sqrt(np.mean(residuals**2)),
-        "npar": n_parameters,
         "baseline_chisq": baseline,
         "baseline_df": baseline_df,
     }
@@ -138,9 +143,9 @@ def sampling_adequacy(correlation: Array) -> tuple[float, Array]:
     return (plain.sum() / total.sum() if total.any() else 0.5), each
 
 
-def sphericity(correlation: Array, n_rows: int) -> dict[str, float]:
-    """Bartlett's test that the columns are uncorrelated."""
-    d = len(correlation)
-    chisq = -(n_rows - 1 - (2 * d + 5) / 6) * np.linalg.slogdet(correlation)[1]
-    df = d * (d - 1) // 2
+def sphericity(sample: SampleMoments) -> dict[str, float]:
+    """Bartlett's test that the columns are uncorrelated: a corrected likelihood ratio."""
+    n, d = sample.n_rows, len(sample.mean)
+    ratio = 2 * (sample.log_likelihood - sample.independent_log_likelihood)
+    chisq, df = max(ratio, 0.0) * (n - 1 - (2 * d + 5) / 6) / n, len(sample.pairs[0]) - d
     return {"chisq": chisq, "df": df, "pvalue": chdtrc(df, chisq)}

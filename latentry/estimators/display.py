@@ -1,0 +1,49 @@
+"""Results that read well both in a terminal and in a notebook."""
+
+from __future__ import annotations
+
+import html
+import textwrap
+from typing import Any
+
+import pandas as pd
+
+
+def number(value: float) -> str:
+    """Three decimals, but none for a whole number, and an exponent only at the extremes."""
+    if abs(value) >= 1e10:
+        return f"{value:.3e}"
+    return f"{value:.0f}" if value % 1 == 0 and abs(value) > 1 else f"{value:z.3f}"
+
+
+def probability(value: float) -> str:
+    return "p < 0.001" if value < 0.001 else f"p = {value:.3f}"
+
+
+def as_html(part: str | pd.DataFrame) -> str:
+    """A paragraph or a table, with all of its text escaped."""
+    if isinstance(part, str):
+        return f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(part)}</p>'
+    # The classes stop a notebook from typesetting a name such as "$a_$".
+    return _shown(part, "to_html", classes="tex2jax_ignore mathjax_ignore", border=0)
+
+
+def as_text(part: str | pd.DataFrame) -> str:
+    return textwrap.fill(part, 100) if isinstance(part, str) else _shown(part, "to_string")
+
+
+def _shown(frame: pd.DataFrame, method: str, **options: Any) -> str:
+    return getattr(frame, method)(float_format=number, na_rep="", **options)
+
+
+class Display:
+    """Shows a list of paragraphs and tables as plain text or as HTML."""
+
+    def _parts(self) -> list[str | pd.DataFrame]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(as_text, self._parts()))
+
+    def _repr_html_(self) -> str:
+        return "\n".join(map(as_html, self._parts()))
