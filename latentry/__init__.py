@@ -29,6 +29,7 @@ _HOMES = {
     "select": "analysis.selection",
     "advise": "analysis.advice",
     "compare": "analysis.comparison",
+    "report": "analysis.report",
     "Rotation": "methods.rotation",
     "kmo": "analysis.adequacy",
     "bartlett": "analysis.adequacy",

@@ -62,6 +62,10 @@ class Fitted(Transformer):
         """What goes to ``Block.extra``. Take keywords here, and every method accepts them."""
         return None
 
+    def _component_count(self) -> int:
+        check_count("n_components", self.n_components)
+        return int(self.n_components)
+
     def _summary(self, table: Table) -> Summary:
         return table.summary()
 
@@ -108,7 +112,6 @@ class Fitted(Transformer):
         return float(self.terms_[-1, -1])
 
     def _check_arguments(self) -> None:
-        check_count("n_components", self.n_components)
         check_choice("engine", self.engine, ("em", "svi"))
         check_count("max_iter", self.max_iter)
         check_number("tol", self.tol)
@@ -116,8 +119,9 @@ class Fitted(Transformer):
         check_count("batch_size", self.batch_size, optional=True)
 
     def _prepare(self, X: Any, side: dict[str, Any]) -> tuple[Table, Summary]:
-        self.n_components_ = int(self.n_components)
-        table = as_table(X, extra=self._side_columns(X, True, **side), width=self._width)
+        extra = self._side_columns(X, True, **side)
+        self.n_components_ = self._component_count()
+        table = as_table(X, extra=extra, width=self._width)
         summary = self._summary(table)
         if summary.n_rows < 2:
             raise ValueError("cannot fit 1 sample: a model needs at least 2 rows")

@@ -16,7 +16,7 @@ from latentry.inference.acceleration import Anderson, quasi_newton
 from latentry.inference.closed_form.form import ClosedForm
 
 # Iterations after which a form that has a gradient is handed to the quasi-Newton method.
-PATIENCE = 30
+PATIENCE = 20
 # A fall smaller than this share of the terms' size is rounding.
 ROUNDING = 1e-9
 
@@ -77,7 +77,7 @@ def climb(form: ClosedForm, rows: Rows, start: Any, settings: Settings, states: 
         run, last_gain = record(here, settled), gain
         if len(history) >= settings.max_iter:
             return run
-        crawling = len(history) == PATIENCE or (settled and form.troubled(run))
+        crawling = len(history) == PATIENCE or (settled and len(history) > 1 and form.stalled(run))
         if anderson and crawling and enough > 0 and form.slope(here.params, here.statistics):
             budget = settings.max_iter - len(history)
             move = partial(evaluate, form, rows, states=here.states)

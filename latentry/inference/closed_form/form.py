@@ -80,8 +80,12 @@ class ClosedForm(ABC):
         """
         return None
 
+    def stalled(self, run: Run) -> bool:
+        """Whether a run's gains may be small only because EM crawls. It needs `slope`."""
+        return False
+
     def troubled(self, run: Run) -> bool:
-        """Whether a run may have stalled, or ended at a local optimum."""
+        """Whether a run may have ended at a local optimum."""
         return False
 
     def restarts(self, run: Run, rows: Rows, rng: np.random.Generator) -> Iterable[Any]:

@@ -20,9 +20,9 @@ from latentry.inference.closed_form.linear import (
     pooled,
 )
 
-# A fit is in trouble when it takes this many iterations, or when one column nearly fixes a
-# direction of z by itself. Local optima differ in which columns do.
-SLOW = 25
+# A fit may have stalled when it takes this many iterations, or when one column nearly fixes a
+# direction of z by itself.
+SLOW = 18
 HIGH_LEVERAGE = 0.7
 
 
@@ -110,12 +110,15 @@ class Gaussian(ClosedForm):
         return gradient, curvature, lower
 
     def troubled(self, run: Run) -> bool:
+        return self.groups is None or self.stalled(run)
+
+    def stalled(self, run: Run) -> bool:
         if len(run.history) >= SLOW:
             return True
         return self.groups is None and leverage(run.params).max() > HIGH_LEVERAGE
 
     def restarts(self, run: Run, rows: Rows, rng: np.random.Generator) -> Iterable[Linear]:
-        return starts.rivals(run, rows, self.groups, rng)
+        return starts.rivals(run, self.stalled(run), rows, self.groups, rng)
 
 
 def leverage(params: Linear) -> Array:

@@ -67,20 +67,44 @@ def spectral(rows: Rows, k: int, groups: Array | None, rng: np.random.Generator)
 
 
 def rivals(
-    run: Run, rows: Rows, groups: Array | None, rng: np.random.Generator
+    run: Run, stalled: bool, rows: Rows, groups: Array | None, rng: np.random.Generator
 ) -> Iterator[Linear]:
     """Starts that may lead above ``run``."""
     n_columns, k = run.params.loadings.shape
-    complete = run.statistics.moments.complete
+    complete, current = run.statistics.moments.complete, run.params.noise
     if groups is None and n_columns <= DENSE_COLUMNS:
         matrix = covariance(rows)[0]
+        if not stalled and profile.is_clear_cut(matrix, rows.n_rows, current, k):
+            return
         # With gaps the matrix is only an estimate, so its best optimum may not be the rows' best.
-        for noise in profile.search(matrix, run.params.noise, k, rng)[: 1 if complete else 4]:
+        optima = profile.search(matrix, current, k, rng)[: 1 if complete else 4]
+        for noise in optima if complete or stalled or len(optima) > 1 else ():
             noise = noise if complete else np.maximum(noise, 1e-3)
             yield _awake(profile.loadings_for(matrix, noise, k), noise, rng)
-    elif groups is None or groups.any() or not complete:
-        for _ in range(2):
-            yield at_random(n_columns, k, groups, rng)
+        return
+    if groups is None and k + 2 < n_columns:
+        yield from _swaps(run, rows, rng)
+    if stalled and (groups is None or groups.any() or not complete):
+        yield at_random(n_columns, k, groups, rng)
+
+
+def _swaps(run: Run, rows: Rows, rng: np.random.Generator) -> Iterator[Linear]:
+    """Where a factor left out is nearly as strong as the weakest one kept, try it in its place."""
+    params, moments = run.params, run.statistics.moments
+    (n_columns, k), sd = params.loadings.shape, np.sqrt(params.noise)[:, None]
+    seen, variances = moments.counts / rows.n_rows, moments.squares / moments.counts
+
+    def times(vectors: Array) -> Array:
+        return _covariance_times(rows, seen, variances, vectors / sd) / sd
+
+    values, vectors = leading_eigenpairs(times, n_columns, k + 2, rng, 0, 2, params.loadings / sd)
+    loadings = sd * vectors * np.sqrt(np.maximum(values - 1, 0))
+    for out, into in [(k - 1, k), (k - 1, k + 1), (k - 2, k)]:
+        if out >= 0 and values[into] > 0.4 * values[out]:
+            chosen = loadings[:, [*range(out), *range(out + 1, k), into]]
+            yield _awake(
+                chosen, np.maximum(variances - (chosen**2).sum(axis=1), params.noise / 2), rng
+            )
 
 
 def covariance(rows: Rows) -> tuple[Array, bool]:
