@@ -30,6 +30,7 @@ _HOMES = {
     "advise": "analysis.advice",
     "compare": "analysis.comparison",
     "report": "analysis.report",
+    "Prior": "priors",
     "Rotation": "methods.rotation",
     "kmo": "analysis.adequacy",
     "bartlett": "analysis.adequacy",

@@ -25,4 +25,5 @@ def check(
 
 
 def as_data(result: Any) -> dict[str, Any]:
-    return {"passed": result.passed, "terms": result.terms, "checks": result.checks}
+    parts = ("passed", "terms", "checks", "shortfall", "gaps")
+    return {part: getattr(result, part) for part in parts}

@@ -21,6 +21,7 @@ from latentry.core import (
 from latentry.data.rows import OneBlock
 from latentry.data.summary import Summary
 from latentry.data.tables import Table
+from latentry.estimators.gaussian_posterior import GaussianPosterior
 from latentry.estimators.linear import LinearModel
 from latentry.inference.closed_form.gaussian import Gaussian, principal_axes
 
@@ -33,7 +34,7 @@ SCATTER_COLUMNS = 512
 HEYWOOD = 1e-4
 
 
-class GaussianModel(LinearModel):
+class GaussianModel(GaussianPosterior, LinearModel):
     @abstractmethod
     def _noise_groups(self) -> Array | None:
         """A number for each modelled column, equal where they share a noise; None if none do."""

@@ -16,14 +16,14 @@ from latentry.data.devices import beside, to_device, to_host
 from latentry.data.summary import zero_gaps
 from latentry.data.tables import Table
 from latentry.estimators.base import check_count, check_number
-from latentry.estimators.fitting import Fitted
+from latentry.estimators.bayesian import Bayesian
 from latentry.inference.closed_form import linear
 
 if TYPE_CHECKING:
     from latentry.models.program import Program
 
 
-class LinearModel(Fitted):
+class LinearModel(Bayesian):
     """Keywords such as ``labels=`` pass through ``**side`` to the models that take them."""
 
     @property

@@ -51,7 +51,9 @@ def trace_terms(program: Program, params: Any, data: Block) -> tuple[Elbo, Elbo]
             terms = node_terms(program, params, data, rows, nodes.values)
             terms = torch.cat([terms, terms.sum(0, keepdim=True)])
             sums += _average(terms, nodes.weights).sum(-1).numpy()
-            if not nodes.exact:
+            if nodes.rough is not None:
+                variances += _average(terms, nodes.weights - nodes.rough).square().sum(-1).numpy()
+            elif not nodes.exact:
                 variances += terms.var(1).sum(-1).numpy() / terms.shape[1]
     return Elbo(*sums.tolist()), Elbo(*np.sqrt(variances).tolist())
 

@@ -19,6 +19,7 @@ class Nodes(NamedTuple):
     values: dict[str, Tensor]  # by site: (S, n, ...)
     weights: Tensor  # (S, n) or (S, 1), adding to one over S
     exact: bool = True  # if not, they are independent draws and the average has an error
+    rough: Tensor | None = None  # the weights of a coarser rule, whose difference is the error
 
 
 class Program(ABC):
