@@ -86,8 +86,8 @@ def _is_scale(seen: Array, n_cells: int, whole: bool) -> bool:
 def _ends(seen: Array, counts: Array) -> tuple[float, float]:
     lower = 0.0 if seen[0] >= 0 else -np.inf
     upper = 0.0 if seen[-1] <= 0 else np.inf
-    for full in (1.0, 100.0):  # proportions and percentages
-        if seen[0] >= 0 and 0.9 * full <= seen[-1] <= full:
+    for full in (1.0, 100.0):  # proportions and percentages that span most of their range
+        if 0 <= seen[0] <= full / 3 and 0.95 * full <= seen[-1] <= full:
             upper = full
     pile = max(PILE * counts.sum(), 3)
     if len(seen) > 1 and counts[0] >= max(pile, counts[1]):

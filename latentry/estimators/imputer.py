@@ -10,21 +10,22 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from latentry.core import Array, ConvergenceWarning, listing, warn
+from latentry.core import Array, ConvergenceWarning, Linear, listing, warn
 from latentry.data.domains import Domains
 from latentry.data.scaling import Scaling
 from latentry.data.tables import Table, as_table
 from latentry.data.threads import single_threaded
+from latentry.estimators.anomalies import Anomalies
 from latentry.estimators.base import Transformer, check_count, check_number
 from latentry.estimators.fitting import _warn_of_set_aside
 from latentry.estimators.progress import progress_line
-from latentry.inference.imputation import blending, ensemble
+from latentry.inference.imputation import blending, bootstrap, ensemble
 
 # Standardised values of new rows stop here, so that their squares stay finite.
 FARTHEST = 1e12
 
 
-class Imputer(Transformer):
+class Imputer(Anomalies, Transformer):
     """Fill missing cells from a blend of factor models that it chooses and weighs itself.
 
     It hides some observed cells, fits factor models and mixtures of them to the raw and to the
@@ -87,7 +88,7 @@ class Imputer(Transformer):
         with single_threaded(), progress_line("Imputer", self.progress) as show:
             scaling, raw = _scaling(table), self._dense(table)
             domains = Domains.of(raw).within(self.bounds, table.labels.tolist())
-            rows, rng = _standardised(scaling, raw), _generator(self.random_state)
+            rows, rng = _standardised(scaling, raw), bootstrap.streams(1, self.random_state)[0]
             self.ensemble_ = ensemble.fit(rows, self.max_iter, rng, show)
         self.scaling_, self.domains_, self.n_samples_ = scaling, domains, len(raw)
         self.converged_, self.n_iter_ = self.ensemble_.converged, self.ensemble_.n_iter
@@ -123,7 +124,17 @@ class Imputer(Transformer):
         Each copy has its own parameters, so the copies differ by all that is not known. Draws of
         a rating scale are among its levels. The seed defaults to the estimator's.
         """
-        return list(self._copies(X, m, random_state))
+        return list(self.iter_multiple(X, m, random_state))
+
+    def iter_multiple(self, X: Any, m: int = 20, random_state: Any = None) -> Iterator[Any]:
+        """The same copies one at a time, where they would not all fit in memory."""
+        check_count("m", m)
+        table, streams = self._new_rows(X), bootstrap.streams(m, random_state, self.random_state)
+        raw = self._dense(table)
+        rows = _standardised(self.scaling_, raw)
+        draws = self.ensemble_.draws(rows, self.n_samples_, streams)
+        fills = (self._restore(raw, rows, values, self.domains_.snap) for values in draws)
+        return map(table.like_source, fills)
 
     @property
     def bounds_(self) -> pd.DataFrame:
@@ -155,37 +166,30 @@ class Imputer(Transformer):
         """Side by side, the rows with their gaps so many standard deviations from their means."""
         rows = _standardised(self.scaling_, raw)
         mean, variance = self.ensemble_.moments(rows)
-        columns = np.nonzero(rows != rows)[1]
+        columns = ensemble.gap_columns(rows)
         fills = [mean + reach[columns] * np.sqrt(variance) for reach in reaches]
         filled = [self._restore(raw, rows, fill, self.domains_.clip) for fill in fills]
         if len(filled) == 2:  # a copy with the opposite sign has its twin's limits swapped
             filled = [np.minimum(*filled), np.maximum(*filled)]
         return np.hstack(filled)
 
-    def _copies(self, X: Any, m: int, random_state: Any = None) -> Iterator[Any]:
-        check_count("m", m)
-        table = self._new_rows(X)
-        raw, rng = self._dense(table), _generator(random_state, self.random_state)
-        rows = _standardised(self.scaling_, raw)
-        for values in self.ensemble_.draws(rows, rows, m, rng):
-            yield table.like_source(self._restore(raw, rows, values, self.domains_.snap))
+    def _as_gaussian(self) -> Linear:
+        return self.ensemble_.members[self.ensemble_.warp is not None].models[0].as_factors()
+
+    def _modelled(self, raw: Array) -> Array:
+        rows, warp = _standardised(self.scaling_, raw), self.ensemble_.warp
+        return rows if warp is None else warp.apply(rows)
 
     def _restore(
         self, raw: Array, rows: Array, values: Array, confine: Callable[[Array, Array], Array]
     ) -> Array:
         """``raw`` with its gaps filled, given ``values`` for those of its standardised rows."""
         scaling, rows, filled = self.scaling_, rows.copy(), np.array(raw, np.float64, order="C")
-        rows[rows != rows] = values
-        places, columns = np.nonzero(filled != filled)
+        rows.put(np.flatnonzero(rows != rows), values)
+        places, columns = np.divmod(np.flatnonzero(filled != filled), filled.shape[1])
         guesses = rows[places, scaling.source[columns]] * scaling.scale[columns]
         filled[places, columns] = confine(guesses + scaling.center[columns], columns)
         return filled
-
-
-def _generator(*seeds: Any) -> np.random.Generator:
-    """From the first seed that is given. A `RandomState` cannot spawn streams, so it seeds one."""
-    seed = next((seed for seed in seeds if seed is not None), None)
-    return np.random.default_rng(np.random.default_rng(seed).integers(2**63))
 
 
 def _scaling(table: Table) -> Scaling:
@@ -203,8 +207,4 @@ def _scaling(table: Table) -> Scaling:
 
 
 def _standardised(scaling: Scaling, raw: Array) -> Array:
-    block = scaling.block(raw)
-    rows = (
-        block.values if block.observed is None else np.where(block.observed, block.values, np.nan)
-    )
-    return np.ascontiguousarray(np.clip(rows, -FARTHEST, FARTHEST))
+    return np.ascontiguousarray(np.clip(bootstrap.standardised(scaling, raw), -FARTHEST, FARTHEST))

@@ -8,9 +8,9 @@ from scipy import optimize, special
 from latentry.core import Array
 
 # A column's own errors count against this many cells' worth of the whole table's.
-POOLED_CELLS = 60
+POOLED_CELLS = 120
 # The pull towards equal weights, in cells' worth of squared error.
-EVENNESS = 1.0
+EVENNESS = 2.0
 # The normal scores at which the errors' quantiles are kept.
 SCORES = np.linspace(-4, 4, 41)
 # A quantile counts as known once about this many errors lie beyond it.

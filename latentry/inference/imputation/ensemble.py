@@ -15,7 +15,7 @@ import numpy as np
 
 from latentry.core import Array, stored
 from latentry.data.threads import in_parallel
-from latentry.inference.imputation import blending
+from latentry.inference.imputation import blending, bootstrap
 from latentry.inference.imputation.factors import Factors
 from latentry.inference.imputation.mixture import Mixture
 from latentry.inference.imputation.plan import Plan, hidden_cells
@@ -24,6 +24,7 @@ from latentry.inference.imputation.warping import Warp
 # In sampling variances: how near its end a fit must be for means, and for a bootstrap's draw.
 FIT_TOL, DRAW_TOL = 0.05, 0.003
 DRAW_STEPS, MIXTURE_DRAW_STEPS = 30, 2
+DRAW_BATCH = 20
 # A model with less than this mean weight is dropped.
 LEAST_WEIGHT = 0.04
 
@@ -65,7 +66,7 @@ class Trial(NamedTuple):
 @stored("ensemble")
 @dataclass(frozen=True)
 class Ensemble:
-    members: list[Member]
+    members: list[Member]  # first the plain model, and then its warped twin if there is a warp
     warp: Warp | None
     weights: Array  # (members, D)
     quantiles: Array  # of the standardised errors, by column
@@ -75,7 +76,7 @@ class Ensemble:
     converged: bool
 
     def moments(self, rows: Array) -> tuple[Array, Array]:
-        views, columns = _views(rows, self.warp), np.nonzero(rows != rows)[1]
+        views, columns = _views(rows, self.warp), gap_columns(rows)
 
         def predict(member: Member) -> tuple[Array, Array]:
             moments = [model.moments(views[member.warped]) for model in member.models]
@@ -83,24 +84,35 @@ class Ensemble:
                 moments = [self.warp.undo_moments(*pair, columns) for pair in moments]
             return blending.blend(1 / len(moments), *np.stack(moments, axis=1))
 
-        used = np.flatnonzero(self.weights.any(axis=1))
+        weights = self.weights[:, columns]
+        if (empty := np.isnan(rows).all(axis=1)).any():  # only the plain model has a say
+            weights[:, empty[np.flatnonzero(rows != rows) // rows.shape[1]]] = np.eye(
+                len(weights), 1
+            )
+        used = np.flatnonzero(self.weights.any(axis=1) | weights.any(axis=1))
         moments = list(in_parallel(predict, [self.members[j] for j in used]))
-        return blending.blend(self.weights[used][:, columns], *np.stack(moments, axis=1))
+        return blending.blend(weights[used], *np.stack(moments, axis=1))
 
-    def draws(self, rows: Array, basis: Array, m: int, rng: np.random.Generator) -> Iterator[Array]:
-        """Each from the sampler refitted to a bootstrap sample of the rows of ``basis``."""
-        member, columns = self.members[self.sampler], np.nonzero(rows != rows)[1]
-        warp = self.warp if member.warped else None
-        rows, basis = (rows, basis) if warp is None else (warp.apply(rows), warp.apply(basis))
+    def draws(self, rows: Array, n_samples: int, streams: list[Any]) -> Iterator[Array]:
+        """One for each generator, from the sampler refitted to a bootstrap sample."""
+        member, columns = self.members[self.sampler], gap_columns(rows)
         steps = MIXTURE_DRAW_STEPS if member.is_mixture else DRAW_STEPS
+        warp = self.warp if member.warped else None
+        fitted = bootstrap.were_fitted(rows, n_samples)
+        rows = rows if warp is None else warp.apply(rows)
+        observed = rows == rows
 
-        def draw(own: np.random.Generator) -> Array:
-            model = member.models[own.integers(len(member.models))]
-            resampled = basis[own.integers(len(basis), size=len(basis))]
-            values = model.refit(resampled, steps, DRAW_TOL)[0].draw(rows, self.spread, own)
+        def draw(rng: np.random.Generator) -> Array:
+            model = member.models[rng.integers(len(member.models))]
+            if fitted:
+                sample = rows.take(bootstrap.resample(observed, rng), axis=0)
+            else:
+                sample = model.sample(min(n_samples, bootstrap.MOST_SIMULATED), rng)
+            values = model.refit(sample, steps, DRAW_TOL)[0].draw(rows, self.spread, rng)
             return values if warp is None else warp.undo(values, columns)
 
-        return in_parallel(draw, rng.spawn(m))
+        for start in range(0, len(streams), DRAW_BATCH):  # no threads are held between batches
+            yield from list(in_parallel(draw, streams[start : start + DRAW_BATCH]))
 
 
 def fit(
@@ -128,7 +140,7 @@ def fit(
     mean, variance = blending.blend(weights[:, columns], means, variances)
     quantiles = blending.error_quantiles((truth - mean) / np.sqrt(variance), columns, n_columns)
     sampler = blending.clearly_best(log_scores)
-    useful[[0, sampler]] = True
+    useful[[*range(len(views)), sampler]] = True  # the plain models judge anomalies
 
     def finish(kind: tuple[Trial, ...]) -> tuple[Member, int, bool]:
         member = Member(kind[0].warped, [trial.model for trial in kind])
@@ -144,6 +156,10 @@ def fit(
     return Ensemble(
         list(members), warp, weights[useful], quantiles, *drawing, max(counts), all(settled)
     )
+
+
+def gap_columns(rows: Array) -> Array:
+    return np.flatnonzero(rows != rows) % rows.shape[1]
 
 
 def _views(rows: Array, warp: Warp | None) -> list[Array]:
@@ -162,8 +178,11 @@ class _Fold:
         for view in self.views:
             view.put(cells, np.nan)
         self.gaps = np.isnan(self.views[0])
-        self.places = np.searchsorted(np.flatnonzero(self.gaps), cells)  # among all the gaps
-        self.columns = cells % self.gaps.shape[1]
+        n_columns = self.gaps.shape[1]
+        self.columns = cells % n_columns
+        self.judged, within = np.unique(cells // n_columns, return_inverse=True)
+        gaps = np.flatnonzero(self.gaps[self.judged])
+        self.places = np.searchsorted(gaps, within * n_columns + self.columns)
 
     def trials(self, rng: np.random.Generator) -> list[Trial]:
         """The simplest first."""
@@ -185,16 +204,16 @@ class _Fold:
         model, n_iter, _ = Mixture.single(rows).refit(rows, self.max_iter, FIT_TOL)
         mean, variance = model.moments(rows)
         filled = rows.copy()
-        filled[self.gaps] = mean
-        noise = np.bincount(np.nonzero(self.gaps)[1], variance, rows.shape[1]) / len(rows)
-        trial = self._judge(warped, model, n_iter, (mean, variance))
+        filled.put(np.flatnonzero(self.gaps), mean)
+        noise = np.bincount(gap_columns(rows), variance, rows.shape[1]) / len(rows)
+        trial = self._judge(warped, model, n_iter)
         return trial, partial(model.split, filled, noise)
 
     def _factors(self, warped: bool, rng: np.random.Generator) -> Trial:
         rows = self.views[warped]
         start = Factors.start(rows, self.plan.n_factors, rng)
         model, n_iter, _ = start.refit(rows, self.max_iter, FIT_TOL)
-        return self._judge(warped, model, n_iter, model.moments(rows))
+        return self._judge(warped, model, n_iter)
 
     def _mixture(
         self,
@@ -205,9 +224,10 @@ class _Fold:
     ) -> Trial:
         rows = self.views[warped]
         model, n_iter, _ = split(shape, rng).refit(rows, self.plan.mixture_steps)
-        return self._judge(warped, model, n_iter, model.moments(rows))
+        return self._judge(warped, model, n_iter)
 
-    def _judge(self, warped: bool, model: Any, n_iter: int, moments: tuple[Array, Array]) -> Trial:
+    def _judge(self, warped: bool, model: Any, n_iter: int) -> Trial:
+        moments = model.moments(self.views[warped][self.judged])
         mean, variance = (moment[self.places] for moment in moments)
         error = self.truths[warped] - mean
         log_score, error = blending.log_scores(error, variance), error / np.sqrt(variance)

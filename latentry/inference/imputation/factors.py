@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentry.core import Array, Block, Rows, Settings, stored
+from latentry.core import Array, Block, Linear, Rows, Settings, stored
 from latentry.data.rows import ArrayRows, block_rows
 from latentry.inference import em
 from latentry.inference.closed_form import linear, packed
@@ -45,11 +45,18 @@ class Factors:
 
     def draw(self, rows: Array, spread: float, rng: np.random.Generator) -> Array:
         """A row from the model, moved by the expected effect of making it agree with the data."""
-        params = self.params
-        latents = rng.standard_normal((len(rows), self._form.n_components))
-        noise = np.sqrt(params.noise + params.doubt.sum(axis=1)) * rng.standard_normal(rows.shape)
-        invented = spread * (latents @ params.loadings.T + noise)
+        invented = spread * (self.sample(len(rows), rng) - self.params.mean)
         return self.moments(rows - invented)[0] + invented[rows != rows]
+
+    def sample(self, n_rows: int, rng: np.random.Generator) -> Array:
+        params = self.as_factors()
+        latents = rng.standard_normal((n_rows, self._form.n_components))
+        noise = np.sqrt(params.noise) * rng.standard_normal((n_rows, len(params.mean)))
+        return latents @ params.loadings.T + params.mean + noise
+
+    def as_factors(self) -> Linear:
+        params = self.params
+        return Linear(params.loadings, params.mean, params.noise + params.doubt.sum(axis=1))
 
     @property
     def _form(self) -> ShrunkGaussian:

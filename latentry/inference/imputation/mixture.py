@@ -12,16 +12,17 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from latentry.core import NOISE_FLOOR, Additive, Array, stored
+from latentry.core import NOISE_FLOOR, Additive, Array, Linear, stored
 from latentry.data.threads import in_parallel
+from latentry.inference import outliers
 from latentry.inference.imputation.conditioning import DRAWS, MOMENTS, STATISTICS, visit_rows
 
-DEGREES_OF_FREEDOM = 8.0
+DEGREES_OF_FREEDOM = 12.0
 # The weights of the priors, in rows: of the grand mean, and per column of the shared covariance.
 MEAN_PRIOR = 0.5
 SHARED_PRIOR = 0.4
 # Each component's ridge, as a share of its columns' noise times columns over rows.
-LOCAL_RIDGE = 0.5
+LOCAL_RIDGE = 0.3
 BLOCK_ROWS = 1000
 
 
@@ -104,14 +105,31 @@ class Mixture:
         gaps, values = np.flatnonzero(rows != rows), np.zeros(rows.shape)
         values.put(gaps, spread * rng.standard_normal(len(gaps)))
         self._by_row(DRAWS, rows, values, rng.random((len(rows), 1)))
+        if (empty := np.isnan(rows).all(axis=1)).any():  # no component is nearest to these
+            values[empty] = self.sample(empty.sum(), rng)
         return values.take(gaps)
 
+    def sample(self, n_rows: int, rng: np.random.Generator) -> Array:
+        chosen = rng.choice(len(self.sizes), n_rows, p=self.sizes / self.sizes.sum())
+        rows = rng.standard_normal((n_rows, self.means.shape[1]))
+        if len(self.sizes) > 1:
+            rows /= np.sqrt(rng.chisquare(DEGREES_OF_FREEDOM, (n_rows, 1)) / DEGREES_OF_FREEDOM)
+        for c, root in enumerate(np.linalg.cholesky(self.covariances)):
+            rows[chosen == c] = rows[chosen == c] @ root.T + self.means[c]
+        return rows
+
+    def as_factors(self) -> Linear:
+        """Of a single component."""
+        return outliers.as_factors(self.means[0], self.covariances[0])
+
     @cached_property
-    def _arguments(self) -> tuple[Array, Array, Array, Array, float, int]:
+    def _arguments(self) -> tuple[Array, Array, Array, Array, Array, float, int]:
         offsets = np.log(self.sizes + MEAN_PRIOR) - np.linalg.slogdet(self.covariances)[1] / 2
         dof = DEGREES_OF_FREEDOM if len(self.sizes) > 1 else 0.0
         precisions = np.linalg.inv(self.covariances)
-        return self.means, self.means.T.copy(), precisions, offsets, dof, self.n_candidates
+        centers = np.ascontiguousarray(self.means.T, np.float32)
+        quadratics = _quadratics(self.means, precisions)
+        return self.means, centers, precisions, quadratics, offsets, dof, self.n_candidates
 
     def _by_row(self, task: int, rows: Array, first: Array, second: Array) -> None:
         arguments, unused = self._arguments, np.empty((0, 0, 0))
@@ -144,6 +162,15 @@ class Mixture:
         change = precision @ (other.covariances - self.covariances)[0]
         divergence = shift @ precision @ shift + np.vdot(change, change.T) / 2
         return divergence / (n_columns * (n_columns + 3) / 2)
+
+
+def _quadratics(means: Array, precisions: Array) -> Array:
+    """``(x - mean)' P (x - mean)`` as weights on the lower half of ``[x, 1] [x, 1]'``."""
+    lower = np.tri(means.shape[1], dtype=bool)
+    pulls = np.einsum("cde,ce->cd", precisions, means)
+    squares = (precisions * (2 - np.eye(len(lower))))[:, lower]
+    constants = (pulls * means).sum(axis=1, keepdims=True)
+    return np.ascontiguousarray(np.hstack([squares, -2 * pulls, constants]))
 
 
 def _parts(n_rows: int) -> list[slice]:

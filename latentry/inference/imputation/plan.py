@@ -10,10 +10,10 @@ from latentry.core import Array
 
 # A full-rank model costs a row the square of its width and the cube of its gaps.
 MOST_COLUMNS, MOST_GAPS = 256, 64
-# Above this many rows times columns squared, there are fewer mixtures and they work less.
-LARGE_WORK = 1e7
-HIDDEN_SHARE = 0.1
-FEWEST_HIDDEN, ENOUGH_HIDDEN, ENOUGH_A_COLUMN = 600, 5000, 100
+# Mixtures need fewer steps where rows are many, and fewer candidates where rows are long.
+MANY_CELLS, LARGE_WORK = 10_000, 1e7
+HIDDEN_SHARE = 0.07
+FEWEST_HIDDEN, ENOUGH_HIDDEN, ENOUGH_A_COLUMN = 700, 4000, 100
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,12 @@ class Plan:
         coarse = int(min(1.2 * n_rows ** (1 / 3), n_rows / 4))
         fine = int(min(2 * n_rows**0.5, n_rows / 3, 128, max(1200 / n_columns, coarse)))
         sizes = [fine] * 2 if large else [coarse, coarse, fine, fine]
-        mixtures = [(size, min(size, 2 if large else 4)) for size in sizes if size > 1]
-        n_folds = int(np.clip(round(FEWEST_HIDDEN / (HIDDEN_SHARE * n_observed)), 1, 5))
-        return cls(full_rank, n_factors, mixtures * full_rank, 1 if large else 2, n_folds)
+        many = rows.size > MANY_CELLS
+        mixtures = [(size, min(size, 4 - many - large)) for size in sizes if size > 1]
+        n_folds = int(
+            np.clip(round(FEWEST_HIDDEN / (HIDDEN_SHARE * n_observed)), 1, 1 if many else 6)
+        )
+        return cls(full_rank, n_factors, mixtures * full_rank, 2 - many, n_folds)
 
 
 def hidden_cells(rows: Array, n_folds: int, rng: np.random.Generator) -> list[Array]:

@@ -9,8 +9,11 @@ import numpy as np
 from latentry.core import Array, stored
 
 LEAST_SKEW = 0.3
-# The logarithm's pole stays this many standard deviations clear of the data.
-CLEARANCE = 0.1
+N_QUANTILES = 100
+# How far outside the data the origin may lie, in standard deviations.
+CLEARANCES, STRAIGHT = np.geomspace(0.1, 20, 18), 1e3
+# The origin is this many widths away, where asinh is already a logarithm.
+SHARPNESS = 4
 # Going back is exponential, so it stops this far past the data, in warped standard deviations.
 MEAN_MARGIN, DRAW_MARGIN = 0.3, 1.0
 
@@ -31,24 +34,24 @@ class Warp:
 
     @classmethod
     def of(cls, rows: Array) -> Warp | None:
-        """The origin is that of a log-normal with the column's skew. None if no column has any."""
-        counts, values = (rows == rows).sum(axis=0), np.nan_to_num(rows)
-        skew = np.einsum("nd,nd,nd->d", values, values, values) / counts
+        """The warp that leaves each column least skewed. None if no column has much skew."""
+        counts = (rows == rows).sum(axis=0)
+        ranks = (np.arange(N_QUANTILES) + 0.5)[:, None] / N_QUANTILES * counts
+        ordered = np.sort(rows.T).T  # the gaps go last
+        sample = np.take_along_axis(ordered, ranks.astype(int), axis=0)
+        ends = np.stack([ordered[0], ordered[counts - 1, np.arange(len(counts))]])
+        skew = _skew(sample)
         skewed = np.abs(skew) > np.maximum(LEAST_SKEW, np.sqrt(6 / counts))
         if not skewed.any():
             return None
-        reach = np.where(
-            skewed, 0.5 / np.sinh(np.arcsinh(np.maximum(np.abs(skew), 0.1) / 2) / 3), 1e3
-        )
-        ends = np.stack([np.fmin.reduce(rows), np.fmax.reduce(rows)])
-        edge = np.where(skew < 0, ends[1], -ends[0])
-        clearance = np.maximum(reach - edge, np.maximum(CLEARANCE, reach / 10))
-        origin, width = np.where(skew < 0, 1, -1) * (edge + clearance), clearance / 2
+        side, edge = np.where(skew < 0, -1, 1), np.where(skew < 0, ends[1], ends[0])
+        tried = np.arcsinh((side * (sample - edge) / CLEARANCES[:, None, None] + 1) * SHARPNESS)
+        clearance = np.where(skewed, CLEARANCES[np.abs(_skew(tried)).argmin(axis=0)], STRAIGHT)
+        origin, width = edge - side * clearance, clearance / SHARPNESS
         warped = np.arcsinh((rows - origin) / width)
         center, scale = np.nanmean(warped, axis=0), np.nanstd(warped, axis=0)
-        return cls(
-            origin, width, center, scale, (np.arcsinh((ends - origin) / width) - center) / scale
-        )
+        ends = (np.arcsinh((ends - origin) / width) - center) / scale
+        return cls(origin, width, center, scale, ends)
 
     def apply(self, values: Array, columns: Array | slice = slice(None)) -> Array:
         warped = np.arcsinh((values - self.origin[columns]) / self.width[columns])
@@ -73,3 +76,10 @@ class Warp:
     def _angle(self, values: Array, columns: Array, margin: float) -> Array:
         low, high = self.ends[0, columns] - margin, self.ends[1, columns] + margin
         return np.clip(values, low, high) * self.scale[columns] + self.center[columns]
+
+
+def _skew(samples: Array) -> Array:
+    """Along the last axis but one; zero where the values are all alike."""
+    centred = samples - samples.mean(axis=-2, keepdims=True)
+    squares = centred * centred
+    return (squares * centred).mean(axis=-2) / (squares.mean(axis=-2) + 1e-18) ** 1.5
