@@ -4,49 +4,51 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
 from sklearn.utils import _safe_indexing
 
 from latentry.core import Array, Scatter
 from latentry.data.tables import as_table
 from latentry.estimators.covariance import CovarianceTable
 from latentry.estimators.factor_model import FactorModel
-from latentry.estimators.pca import PCA
+from latentry.estimators.ppca import PPCA
 from latentry.inference import statistics
+from latentry.methods.rotation import Rotation
 
 # Up to this many columns, the fits of a Gaussian model share one scatter matrix.
 SHARED_COLUMNS = 2000
+# These keep the leading principal axes, so PPCA's likelihood tells how many there are.
+LIKE_PPCA = ("PCA", "FastICA", "RobustPCA")
 
 
-@dataclass
 class Candidates:
     """Fits are made on demand and kept. Their warnings are held back until one is chosen."""
 
-    estimator: Any
-    X: Any
-    side: dict[str, Any]
-    fits: dict[int, tuple[Any, list[warnings.WarningMessage]]] = field(default_factory=dict)
-    scatter: Scatter | None = None  # standardised, where it stands for the rows
-    log_volume: float = 0.0  # what standardising adds to the log-likelihood
-
-    def __post_init__(self) -> None:
-        self.kind = type(self.estimator).__name__
-        arguments = self.estimator.get_params(deep=False)
-        self.size = "n_clusters" if "n_clusters" in arguments else "n_components"
-        if self.size not in arguments:
+    def __init__(self, estimator: Any, X: Any, side: dict[str, Any]) -> None:
+        self.kind, self.X, self.side = type(estimator).__name__, X, side
+        self.model, self.arguments = type(estimator), estimator.get_params(deep=False)
+        self.size = "n_clusters" if "n_clusters" in self.arguments else "n_components"
+        if self.size not in self.arguments:
             raise TypeError(f"{self.kind} has no number of components to select")
+        self.asked = self.model, self.arguments, X
+        self.fits: dict[int, tuple[Any, list[warnings.WarningMessage]]] = {}
+        self.scatter: Scatter | None = None  # standardised, where it stands for the rows
+        self.log_volume = 0.0  # what standardising adds to the log-likelihood
         # A rotation changes no likelihood, so only the chosen fit is rotated.
-        self.rotation = arguments.get("rotation")
-        self.template = clone(self.estimator)
-        if self.rotation is not None:
-            self.template._check_rotation()
-            self.template.rotation = None
-        self.table = None if self.kind == "MatrixFactorization" else as_table(self.X)
+        if (rotation := self.arguments.get("rotation")) is not None:
+            Rotation.of(rotation)
+            self.arguments = {**self.arguments, "rotation": None}
+        self.table = None if self.kind == "MatrixFactorization" else as_table(X)
+        if self.kind == "RobustPCA" and self.table is not None:
+            errors = np.asarray(_quietly(self.sized(None), X, side).sparse_)
+            self.X = pd.DataFrame(self.table.values - errors, columns=self.table.names)
+            self.table = as_table(self.X)
+        if self.kind in LIKE_PPCA:
+            self.model, self.arguments = PPCA, {"scale": self.arguments.get("scale", False)}
 
     @property
     def most(self) -> float:
@@ -57,14 +59,22 @@ class Candidates:
         if self.size == "n_clusters" or self.kind == "KernelPCA":
             return max(n_rows // 3, 1)
         by_columns = d if self.kind in ("ICA", "FastICA", "VAE") else d - 1
-        if self.kind == "FactorAnalysis":  # Ledermann's bound
+        if self.kind == "FactorAnalysis" and not self.arguments["views"]:  # Ledermann's bound
             by_columns = int((2 * d + 1 - np.sqrt(8 * d + 1)) / 2)
         return max(min(by_columns, n_rows - 2), 1)
 
+    def sized(self, k: int | None) -> Any:
+        return self.model(**deepcopy(self.arguments) | {self.size: k})
+
     def share_scatter(self) -> None:
         """Read complete rows once for all sizes, after which nothing depends on the rows."""
-        table, model = self.table, self.template
-        if table is None or not isinstance(model, FactorModel) or self.side:
+        table, model = self.table, self.sized(1)
+        if (
+            table is None
+            or not isinstance(model, FactorModel)
+            or self.side
+            or self.arguments.get("views")
+        ):
             return
         plain = model.engine == "em" and model.accelerate and model.device is None
         if not plain or table.n_columns > min(SHARED_COLUMNS, max(table.rows.n_rows, 100)):
@@ -84,32 +94,27 @@ class Candidates:
         if k not in self.fits:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                self.fits[k] = self._sized(self.template, k).fit(self.X, **self.side), caught
+                self.fits[k] = self.sized(k).fit(self.X, **self.side), caught
         return self.fits[k][0]
 
     def chosen(self, k: int) -> Any:
         """The fit as the caller asked for it, with its warnings."""
-        fit = self.at(k)
+        model, arguments, X = self.asked
+        if model is not self.model:
+            return model(**deepcopy(arguments) | {self.size: k}).fit(X, **self.side)
+        fit, rotation = self.at(k), arguments.get("rotation")
         for caught in self.fits[k][1]:
             warnings.warn_explicit(caught.message, caught.category, caught.filename, caught.lineno)
-        return fit if self.rotation is None else fit.rotate(self.rotation)
+        return fit if rotation is None else fit.rotate(rotation)
 
     def criteria(self, k: int) -> dict[str, Any]:
         """The likelihood at a size, with its parameters, AIC and BIC."""
-        if self.kind in ("PCA", "FastICA"):
-            fit = self.at(k) if self.kind == "PCA" else self._quietly(PCA(k), self.X, {})
-            d, n_rows = fit.n_features_in_, fit.n_samples_
-            total = fit.score(self.X) * n_rows
-            count = min(statistics.n_covariance_parameters(d, k, True), d * (d + 1) // 2)
-        else:
-            fit = self.at(k)
-            if not hasattr(fit, "log_likelihood_"):
-                raise ValueError(f"{self.kind} has no likelihood; select with by='parallel'")
-            n_rows = fit.n_samples_ if self.table is None else self.table.rows.n_rows
-            total = fit.log_likelihood_
-            count = fit._counted_parameters if isinstance(fit, FactorModel) else fit.n_parameters_
-        criteria = statistics.information_criteria(total, count, n_rows)
-        return {"log_likelihood": total, "npar": count, **criteria}
+        fit = self.at(k)
+        self._require(fit, "log_likelihood_")
+        n_rows = fit.n_samples_ if self.table is None else self.table.rows.n_rows
+        count = fit._counted_parameters if isinstance(fit, FactorModel) else fit.n_parameters_
+        criteria = statistics.information_criteria(fit.log_likelihood_, count, n_rows)
+        return {"log_likelihood": fit.log_likelihood_, "npar": count, **criteria}
 
     def held_out(
         self,
@@ -118,30 +123,30 @@ class Candidates:
         show: Callable[[str], None],
     ) -> Array:
         """(sizes, rows): each row's score under the fits that did not see it."""
-        # FastICA keeps the leading principal axes, and its sources are a rotation of them.
-        model = PCA() if self.kind == "FastICA" else self.template
-        if self.table is not None and not hasattr(model, "score_samples"):
-            raise ValueError(f"{self.kind} has no likelihood; select with by='parallel'")
-        scores = []
+        self._require(self.model, "predict" if self.table is None else "score_samples")
+        scores: list[Any] = []
         for train, test in folds:
             show(f"fold {len(scores) + 1}")
             seen, unseen = self._part(train), self._part(test)
-            fits = (self._quietly(self._sized(model, k), *seen) for k in sizes)
-            scores.append([self._row_scores(fit, *unseen) for fit in fits])
+            scores.append(
+                [self._row_scores(_quietly(self.sized(k), *seen), *unseen) for k in sizes]
+            )
         return np.hstack(scores)
 
     def kernel_spectrum(self, k: int, values: Array) -> Array:
-        return self._quietly(self._sized(self.template, k), values, {}).eigenvalues_
+        return _quietly(self.sized(k), values, {}).eigenvalues_
 
-    def rows(self) -> Any:
-        """The data in memory, as a frame or an array that rows can be picked from."""
-        if self.table is None:
-            if isinstance(self.X, pd.DataFrame):
-                return self.X
-            raise TypeError("to cross-validate ratings, pass them as a pandas frame")
-        if self.table.values is None:
-            raise TypeError("this criterion takes rows that are in memory; use by='bic'")
+    def rows(self) -> pd.DataFrame:
+        """The data as a frame that rows can be picked from."""
+        if isinstance(self.X, pd.DataFrame):
+            return self.X
+        if self.table is None or self.table.values is None:
+            raise TypeError("cross-validation takes rows in memory, and ratings as a pandas frame")
         return pd.DataFrame(self.table.values, columns=self.table.names, copy=False)
+
+    def _require(self, model: Any, attribute: str) -> None:
+        if not hasattr(model, attribute):
+            raise ValueError(f"{self.kind} has no likelihood; select with by='parallel'")
 
     def _part(self, rows: Array) -> tuple[Any, dict[str, Any]]:
         side = {
@@ -149,7 +154,7 @@ class Candidates:
             for name, value in self.side.items()
         }
         part = self.rows().iloc[rows]
-        return part.set_axis(self.X.index[rows]) if isinstance(self.X, pd.DataFrame) else part, side
+        return part if isinstance(self.X, pd.DataFrame) else part.to_numpy(), side
 
     def _row_scores(self, fit: Any, rows: Any, side: dict[str, Any]) -> Array:
         if self.table is not None:
@@ -157,13 +162,8 @@ class Candidates:
         users, items, ratings = (rows[side.get(role, role)] for role in ("user", "item", "rating"))
         return -((np.asarray(fit.predict(users, items)) - ratings.to_numpy()) ** 2)
 
-    def _sized(self, model: Any, k: int) -> Any:
-        sized = clone(model)
-        setattr(sized, self.size, k)
-        return sized
 
-    @staticmethod
-    def _quietly(model: Any, X: Any, side: dict[str, Any]) -> Any:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return model.fit(X, **side)
+def _quietly(model: Any, X: Any, side: dict[str, Any]) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return model.fit(X, **side)

@@ -131,7 +131,7 @@ def _held_out(fit: Any, X: Any, scores: Any) -> dict[str, float]:
         each = pd.Series(np.asarray(fit.score_samples(X)))
         found.update(log_likelihood=each.mean(), log_likelihood_se=each.sem())
     if hasattr(fit, "inverse_transform") and getattr(fit, "fit_inverse_transform", True):
-        values = pd.DataFrame(as_table(X, getattr(fit, "feature_names_in_", None)).values)
+        values = pd.DataFrame(as_table(X, getattr(fit, "columns_", None)).values)
         squares = (values - np.asarray(fit.inverse_transform(scores))) ** 2
         variance = values.var(ddof=0)
         found["rmse"] = np.sqrt(squares.mean(axis=None))

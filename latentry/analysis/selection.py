@@ -11,7 +11,7 @@ import pandas as pd
 from sklearn.model_selection import KFold
 
 from latentry.analysis.candidates import Candidates
-from latentry.core import Array, IdentificationWarning, listing, warn
+from latentry.core import NOISE_FLOOR, Array, IdentificationWarning, listing, warn
 from latentry.data.tables import Table
 from latentry.data.threads import single_threaded
 from latentry.estimators.base import check_choice, check_count
@@ -51,9 +51,9 @@ class Selection(Display):
 
     def plot(self, ax: Any = None) -> Any:
         """The criterion against the size."""
-        from latentry.analysis import plot
+        from latentry.analysis.plot.curves import selection
 
-        return plot.selection(self, ax=ax)
+        return selection(self, ax=ax)
 
     def _parts(self) -> list[str | pd.DataFrame]:
         name = type(self.best).__name__
@@ -64,7 +64,7 @@ def select(
     estimator: Any,
     X: Any,
     n_components: Iterable[int] | None = None,
-    by: str = "bic",
+    by: str | None = None,
     *,
     cv: int = 5,
     random_state: int = 0,
@@ -81,6 +81,7 @@ def select(
         The sizes to try. The default is 1 to 10, and on to 20 and 40 while the largest is best,
         but no more than the data can identify.
     by : {"bic", "aic", "cv", "parallel"}
+        The default is BIC, or parallel analysis for `KernelPCA`, which has no likelihood.
         ``"cv"`` takes the smallest size whose held-out score is within a standard error of the
         best. ``"parallel"`` counts the eigenvalues above the 95th percentile for shuffled columns.
     cv : int
@@ -97,6 +98,8 @@ def select(
     >>> lt.select(lt.FactorAnalysis(), load_wine().data, by="parallel").best
     FactorAnalysis(n_components=3)
     """
+    if by is None:
+        by = "parallel" if type(estimator).__name__ == "KernelPCA" else "bic"
     check_choice("by", by, CRITERIA)
     check_count("cv", cv, least=2)
     if isinstance(estimator, type) or not hasattr(estimator, "get_params"):
@@ -124,6 +127,9 @@ def select(
             if len(sizes) > 1:
                 message = f"the best size, {k}, is the largest that was tried; try more"
                 warn(message, IdentificationWarning)
+    if candidates.kind == "FastICA" and k + 1 == most == sizes[-1] and by != "parallel":
+        # No two variances are alike, so none is noise: the last axis, if it has any, is a source.
+        k += int(candidates.at(k).params_.noise[0] > 2 * NOISE_FLOOR)
     return Selection(candidates.chosen(k), k, by, table)
 
 
@@ -152,9 +158,9 @@ def _by_criterion(
     floors = np.full(len(sizes), -np.inf)
     scatter = candidates.scatter
     if scatter is not None and sizes[-1] < (d := len(scatter.matrix)):
-        shared, ks = candidates.kind == "PPCA", np.array(sizes)
+        shared, ks = candidates.kind != "FactorAnalysis", np.array(sizes)
         ceilings = screen(scatter, ks, shared)[1] - candidates.log_volume
-        counts = statistics.n_covariance_parameters(d, ks, shared)
+        counts = statistics.n_covariance_parameters(d, ks, 1 if shared else d)
         floors = statistics.information_criteria(ceilings, counts, scatter.n_rows)[by]
     rows: dict[int, dict[str, Any]] = {}
     for place in np.argsort(floors, kind="stable"):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import html
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 
 
-def number(value: float) -> str:
-    """Three decimals, but none for a whole number, and an exponent only at the extremes."""
-    if abs(value) >= 1e10:
-        return f"{value:.3e}"
-    return f"{value:.0f}" if value % 1 == 0 and abs(value) > 1 else f"{value:z.3f}"
+def _number_format(column: pd.Series) -> Callable[[float], str]:
+    """Three decimals; none for a column of whole numbers, and an exponent at the extremes."""
+    largest = column.abs().max()
+    if 0 < largest < 0.01 or largest >= 1e10:
+        return "{:z.2e}".format
+    return ("{:.0f}" if largest > 1 and (column.dropna() % 1 == 0).all() else "{:z.3f}").format
 
 
 def probability(value: float) -> str:
@@ -33,7 +35,8 @@ def as_text(part: str | pd.DataFrame) -> str:
 
 
 def _shown(frame: pd.DataFrame, method: str, **options: Any) -> str:
-    return getattr(frame, method)(float_format=number, na_rep="", **options)
+    formats = [_number_format(c) if c.dtype.kind == "f" else None for _, c in frame.items()]
+    return getattr(frame, method)(formatters=formats, na_rep="", **options)
 
 
 class Display:

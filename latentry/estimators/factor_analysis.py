@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from latentry.core import Linear
+from latentry.core import Array, Linear
 from latentry.data.scaling import Scaling
 from latentry.data.summary import Summary
 from latentry.data.tables import Table
 from latentry.estimators.covariance import from_covariance
 from latentry.estimators.factor_model import FactorModel
 from latentry.estimators.gaussian import standardized
+from latentry.estimators.views import Views
 from latentry.methods.rotation import Rotation
 
 
-class FactorAnalysis(FactorModel):
+class FactorAnalysis(FactorModel, Views):
     """Factor analysis: Gaussian factors and a noise variance per column. Cells may be missing.
 
     Parameters
@@ -29,6 +31,8 @@ class FactorAnalysis(FactorModel):
         and scores, and changes no likelihood or imputation.
     scores : {"regression", "bartlett"}
         What ``transform`` gives: the posterior mean, or the unbiased weighted least squares.
+    views : mapping, optional
+        A name for each set of columns, by name or position, that shares its units and its noise.
     engine : {"em", "svi"}
         Closed-form EM, or gradient ascent on the Pyro pair.
     max_iter : int
@@ -72,6 +76,7 @@ class FactorAnalysis(FactorModel):
         *,
         rotation: str | Rotation | None = None,
         scores: str = "regression",
+        views: Mapping[Any, Any] | None = None,
         engine: str = "em",
         max_iter: int = 2000,
         tol: float = 1e-7,
@@ -86,6 +91,7 @@ class FactorAnalysis(FactorModel):
         self.n_components = n_components
         self.rotation = rotation
         self.scores = scores
+        self.views = views
         self.engine = engine
         self.max_iter = max_iter
         self.tol = tol
@@ -106,10 +112,12 @@ class FactorAnalysis(FactorModel):
             raise ValueError("a covariance matrix has no rows for SVI; use engine='em'")
         return self.fit(from_covariance(S, n_obs))
 
-    def _noise_groups(self) -> None:
-        return None
+    def _noise_groups(self) -> Array | None:
+        return None if self.views is None else self._view_groups()
 
     def _scaling(self, summary: Summary, table: Table) -> Scaling:
+        if self.views is not None:
+            return Scaling.of(summary, self._view_numbers())
         return Scaling.of(summary).merging_copies(summary, table.rows)
 
     def _in_order(self, params: Linear) -> Linear:

@@ -37,8 +37,11 @@ class FactorModel(Rotated, GaussianModel):
     @property
     def n_parameters_(self) -> int:
         """The free loadings, noise variances and means."""
-        n_columns, shared = len(self.scaling_.kept), self._noise_groups() is not None
-        return statistics.n_covariance_parameters(n_columns, self.n_components_, shared) + n_columns
+        n_columns, groups = len(self.scaling_.kept), self._noise_groups()
+        n_noises = n_columns if groups is None else len(np.unique(groups))
+        return (
+            statistics.n_covariance_parameters(n_columns, self.n_components_, n_noises) + n_columns
+        )
 
     def loadings_se(self, X: Any = None, *, standardized: bool = False) -> pd.DataFrame:
         """Standard errors of ``loadings_``, or of ``standardized_loadings_``.

@@ -64,9 +64,9 @@ def check_regular(covariance: Array) -> None:
         )
 
 
-def n_covariance_parameters(n_columns: int, k: int, shared_noise: bool) -> int:
+def n_covariance_parameters(n_columns: int, k: Array, n_noises: int) -> Array:
     """The free loadings and noise variances."""
-    return n_columns * k - k * (k - 1) // 2 + (1 if shared_noise else n_columns)
+    return n_columns * k - k * (k - 1) // 2 + n_noises
 
 
 def fit_statistics(

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import chdtrc
 
 from latentry.core import Array
+from latentry.data.rows import ArrayRows
+from latentry.methods.fastica import FixedPoint
+
+# Nearest neighbours say little in more dimensions than this.
+MOST_SOURCES = 8
+MOST_GROUPS = 5
 
 
 def whiten(scores: Array) -> Array:
@@ -41,12 +49,27 @@ def normality_pvalue(white: Array) -> float:
     return min(3 * min(pvalues), 1.0)
 
 
-def dependence(sources: Array, rng: np.random.Generator) -> tuple[float, float]:
-    """The mutual information among the columns in nats, and its standard error.
+def separate(cloud: Array, rng: np.random.Generator) -> Array:
+    """The linear combinations of the columns that are most nearly independent."""
+    white = whiten(cloud)
+    k = white.shape[1]
+    found = FixedPoint(max_iter=100).separate(
+        ArrayRows.of(white), np.eye(k), rng.normal(size=(k, k))
+    )
+    return white @ found.rotation[np.argsort(-np.abs(found.strength))].T
 
-    It is the entropy that the rows gain when each column is shuffled, by Kozachenko and
+
+def excess_kurtosis(white: Array) -> Array:
+    return ((white**2) ** 2).mean(axis=0) - 3
+
+
+def dependence(cloud: Array, rng: np.random.Generator) -> tuple[float, float]:
+    """The mutual information, in nats, that no linear change removes; and a bound on its error.
+
+    It is the entropy that the rows gain when each source is shuffled, by Kozachenko and
     Leonenko's nearest-neighbour estimate, whose bias is much the same on both sides.
     """
+    sources = separate(cloud, rng)[:, :MOST_SOURCES]
     n, k = sources.shape
     shuffled = rng.permuted(sources, axis=0)
     # Rows without noise may coincide, so distances have a floor.
@@ -56,8 +79,31 @@ def dependence(sources: Array, rng: np.random.Generator) -> tuple[float, float]:
     return (apart - together).mean(), np.sqrt((apart.var() + together.var()) / n)
 
 
-def gross_cells(residuals: Array) -> Array:
-    """Which residuals lie beyond the reach of even an exponential tail. NaN is never gross.
+def flat_groups(cloud: Array, enough: float, rng: np.random.Generator) -> tuple[int, float]:
+    """The fewest Gaussian groups within which dependence is below ``enough``, and what is left.
+
+    The count is zero if no few groups will do, as on a curved surface.
+    """
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.mixture import GaussianMixture
+
+    white, within = whiten(cloud), np.inf
+    for count in range(2, MOST_GROUPS + 1):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            labels = GaussianMixture(count, n_init=3, random_state=rng.integers(2**32)).fit_predict(
+                white
+            )
+        groups = [white[labels == label] for label in range(count)]
+        if min(map(len, groups)) > 3 * white.shape[1] + 10:
+            within = sum(len(rows) * dependence(rows, rng)[0] for rows in groups) / len(white)
+            if within < enough:
+                return count, within
+    return 0, within
+
+
+def extremeness(residuals: Array) -> Array:
+    """Each residual's size, where 1 is the reach of an exponential tail. NaN stays NaN.
 
     Each column is scaled by its own bulk. The tail is then continued from the 70th and 90th
     percentiles to where it would leave one cell in 100,000: about 6.7 standard deviations for
@@ -66,4 +112,4 @@ def gross_cells(residuals: Array) -> Array:
     size = np.abs(residuals - np.nanmedian(residuals, axis=0))
     size /= np.nanquantile(size, 0.7, axis=0) + np.finfo(float).eps
     shoulder = max(np.nanquantile(size, 0.9), 1.5)
-    return size > shoulder + (shoulder - 1) * np.log(0.1 / 1e-5) / np.log(3)
+    return size / (shoulder + (shoulder - 1) * np.log(0.1 / 1e-5) / np.log(3))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -10,14 +12,30 @@ from matplotlib.figure import Figure
 
 MAIN, ACCENT, MUTED = "#2166ac", "#b2182b", "#8c8c8c"
 
+_offscreen = ContextVar("offscreen", default=False)
+
+
+@contextmanager
+def offscreen() -> Iterator[None]:
+    """New figures are for a file: pyplot never hears of them, so none opens a window."""
+    token = _offscreen.set(True)
+    try:
+        yield
+    finally:
+        _offscreen.reset(token)
+
 
 def axes(ax: Axes | None, size: tuple[float, float] = (6.0, 3.8)) -> Axes:
     """The caller's axes, or those of a new figure of ``size`` inches."""
     if ax is not None:
         return ax
-    from matplotlib import pyplot
+    if _offscreen.get():
+        figure = Figure(size, layout="constrained")
+    else:
+        from matplotlib import pyplot
 
-    ax = pyplot.subplots(figsize=size, layout="constrained")[1]
+        figure = pyplot.figure(figsize=size, layout="constrained")
+    ax = figure.add_subplot()
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -29,7 +47,7 @@ def figure_of(ax: Axes) -> Figure:
 
 def text(name: Any, longest: int = 40) -> str:
     """A user's name for something, safe from being read as mathematics, and cut if long."""
-    shown = " ".join(str(name).split())
+    shown = " ".join("".join(c if c.isprintable() else " " for c in str(name)).split())
     if len(shown) > longest:
         shown = shown[: longest - 1] + "…"
     return shown.replace("$", r"\$")
