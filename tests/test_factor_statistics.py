@@ -223,6 +223,8 @@ def test_what_the_data_cannot_give_is_refused_and_noted_in_the_summary():
         lt.FactorAnalysis(6).fit(X).loadings_se()
     with pytest.raises(ValueError, match="linear function"):
         lt.FactorAnalysis(2).fit(X.assign(total=X.sum(axis=1))).fit_statistics()
+    with pytest.raises(ValueError, match="too few rows observe"):  # its likelihood has no top
+        lt.FactorAnalysis(2).fit(questionnaire(20, 0.4)).fit_statistics()
     assert "more rows than columns" in repr(lt.FactorAnalysis(1).fit(X[:6]).summary())
     exact = lt.FactorAnalysis(1).fit(X[["a", "b", "c"]]).fit_statistics()
     assert exact[["df", "rmsea", "cfi"]].tolist() == [0, 0, 1] and exact["chisq"] < 1e-3

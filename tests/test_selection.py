@@ -57,7 +57,7 @@ def test_screening_brackets_the_likelihood_of_sizes_that_could_win(seed, shared_
     low, high = screen(Scatter(200, X.T @ X), np.array([2, 3]), shared_noise)
     kind = lt.PPCA if shared_noise else lt.FactorAnalysis
     full = np.array([kind(k, n_init=1).fit(X).log_likelihood_ for k in (2, 3)])
-    assert (low < full + 1).all() and (full < high).all()
+    assert (low < full + 1).all() and (full < high + 12).all()  # select allows a nat a column
 
 
 def test_the_default_range_follows_the_data_and_a_given_one_is_never_cut_in_silence():
@@ -70,6 +70,24 @@ def test_the_default_range_follows_the_data_and_a_given_one_is_never_cut_in_sile
         lt.select(lt.PPCA(), planted(300, 20, 5), [1, 2])
     with pytest.warns(lt.IdentificationWarning, match="0 components stand out"):
         lt.select(lt.PPCA(), np.random.default_rng(1).normal(size=(6000, 8)), by="parallel")
+
+
+@quietly
+def test_constant_columns_and_copies_allow_no_more_factors():
+    X = planted(300, 4, 1)
+    chosen = lt.select(lt.FactorAnalysis(), np.column_stack([X, X, np.ones((300, 20))]))
+    assert chosen.table.index.tolist() == [1]
+
+
+@quietly
+def test_with_gaps_too_the_table_is_that_of_separate_fits():
+    X = planted(400, 20, 2, missing=0.1)
+    model = lt.PPCA()
+    expected = [model.set_params(n_components=k).fit(X).log_likelihood_ for k in (1, 2, 3)]
+    chosen = lt.select(model, X, [1, 2, 3])
+    X[:] = 0
+    assert chosen.table["log_likelihood"].tolist() == pytest.approx(expected, rel=1e-12)
+    assert chosen.best.columns_ is None
 
 
 def test_only_the_chosen_fits_warnings_are_given():
@@ -123,6 +141,12 @@ def test_rating_scales_are_neither_sources_nor_curves_but_a_stray_code_is_an_out
     assert lt.advise(X).model == "RobustPCA"
     with pytest.raises(ValueError, match="30 rows"):
         lt.advise(X[:10])
+
+
+def test_repeated_rows_are_no_curve_and_no_noise_is_not_unequal():
+    X = of_kind("plain", n=200, d=8, k=2)
+    assert lt.advise(np.repeat(X, 5, axis=0)).flags == []
+    assert lt.advise(X[:, :3] @ X[:3]).flags == []
 
 
 def test_a_comparison_holds_each_models_own_numbers():

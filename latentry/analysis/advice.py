@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.special import chdtrc
 
 from latentry.analysis.selection import select
-from latentry.core import Array, Block, IdentificationWarning, LatentryWarning
+from latentry.core import NOISE_FLOOR, Array, Block, IdentificationWarning, LatentryWarning
 from latentry.data.tables import as_table
 from latentry.data.threads import single_threaded
 from latentry.estimators.display import Display, probability
@@ -102,6 +102,9 @@ def advise(X: Any, random_state: int = 0) -> Advice:
     frame = pd.DataFrame(
         table.rows.sample(MOST_ROWS, random_state), columns=table.names, dtype=float
     )
+    ratings = (frame.nunique() <= MOST_LEVELS).mean() > 0.5
+    if not ratings and len(distinct := frame.drop_duplicates()) >= FEWEST_ROWS:
+        frame = distinct  # a repeated measurement is no new evidence, and would pass for structure
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", IdentificationWarning)
         kept = FactorAnalysis(1, n_init=1, tol=1e-2).fit(frame).scaling_.kept
@@ -116,7 +119,7 @@ def advise(X: Any, random_state: int = 0) -> Advice:
         fa, ppca = _best_fits(values)
         noise = _unequal_noise(values, fa, ppca)
         shapes = _shapes(smooth, fa if noise.flagged else ppca, ppca, rng)
-    if shapes["non_gaussian"].flagged and (frame.nunique() <= MOST_LEVELS).mean() > 0.5:
+    if shapes["non_gaussian"].flagged and ratings:
         told = shapes["non_gaussian"].evidence + " But rating scales, as here, are never Gaussian."
         shapes["non_gaussian"] = shapes["non_gaussian"]._replace(flagged=False, evidence=told)
     findings = {"outliers": outliers, **shapes, "unequal_noise": noise}
@@ -191,7 +194,7 @@ def _unequal_noise(values: Array, fa: FactorModel, ppca: FactorModel) -> Finding
     nested = ppca if ppca.n_components_ == k else PPCA(k, n_init=1, tol=1e-4).fit(values)
     chisq = max(2 * (fa.log_likelihood_ - nested.log_likelihood_), 0)
     pvalue, noise = chdtrc(max(d - 1, 1), chisq), fa.noise_variance_[fa.scaling_.kept]
-    ratio = noise.max() / noise.min()
+    ratio = noise.max() / noise.min() if fa.params_.noise.max() > 2 * NOISE_FLOOR else 1.0
     # A component that factor analysis left out would also pass for unequal noise.
     no_worse = _bic(fa) < _bic(ppca) + d
     return Finding(

@@ -17,8 +17,6 @@ from latentry.data.threads import single_threaded
 from latentry.estimators.base import check_choice, check_count
 from latentry.estimators.display import Display
 from latentry.estimators.progress import progress_line
-from latentry.inference import statistics
-from latentry.inference.screening import screen
 from latentry.methods import parallel_analysis
 
 CRITERIA = {"bic": "BIC", "aic": "AIC", "cv": "cross-validation", "parallel": "parallel analysis"}
@@ -112,8 +110,6 @@ def select(
         ranges = [_identified(n_components, most)]
     progress = getattr(estimator, "progress", None)
     with single_threaded(), progress_line("select", progress) as show:
-        if by in ("bic", "aic"):
-            candidates.share_scatter()
         for sizes in ranges:
             if by == "cv":
                 k, table = _by_validation(candidates, sizes, cv, random_state, show)
@@ -155,13 +151,7 @@ def _by_criterion(
     candidates: Candidates, sizes: list[int], by: str, show: Callable[[str], None]
 ) -> Choice:
     """Fit the sizes in order of promise, until none that is left could win."""
-    floors = np.full(len(sizes), -np.inf)
-    scatter = candidates.scatter
-    if scatter is not None and sizes[-1] < (d := len(scatter.matrix)):
-        shared, ks = candidates.kind != "FactorAnalysis", np.array(sizes)
-        ceilings = screen(scatter, ks, shared)[1] - candidates.log_volume
-        counts = statistics.n_covariance_parameters(d, ks, 1 if shared else d)
-        floors = statistics.information_criteria(ceilings, counts, scatter.n_rows)[by]
+    floors = candidates.floors(sizes, by)
     rows: dict[int, dict[str, Any]] = {}
     for place in np.argsort(floors, kind="stable"):
         if any(row[by] < floors[place] for row in rows.values()):

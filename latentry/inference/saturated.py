@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from latentry.core import Additive, Array, Block, ConvergenceWarning, Linear, Rows, warn
+from latentry.core import Additive, Array, Block, Linear, Rows
 from latentry.data.devices import to_host
 from latentry.data.threads import single_threaded
 from latentry.inference.acceleration import Anderson
@@ -44,9 +44,7 @@ def saturated_fit(rows: Rows, start: Linear) -> SampleMoments:
         gains = [np.inf]
         while sum(gains[-3:]) > 1e-7 + 1e-13 * abs(height):
             if len(gains) > MAX_ITER:
-                message = "the unrestricted model did not converge, so the tests of fit are rough"
-                warn(message, ConvergenceWarning)
-                break
+                raise ValueError("too many cells are missing to fit an unrestricted covariance")
             check_regular(step[1:])
             leap = anderson.extrapolate(here.ravel(), step.ravel())
             here = step if leap is None else leap.reshape(-1, d)

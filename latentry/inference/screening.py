@@ -12,7 +12,7 @@ STEPS = 8
 
 
 def screen(scatter: Scatter, sizes: Array, shared_noise: bool) -> tuple[Array, Array]:
-    """For each size, a log-likelihood that is reached and a generous guess at the most there is.
+    """For each size, a log-likelihood that is reached and one that 30 steps like the last would.
 
     Parameter-expanded EM runs on all sizes as one batch, in which unused factors stay zero.
     """
@@ -38,5 +38,4 @@ def screen(scatter: Scatter, sizes: Array, shared_noise: bool) -> tuple[Array, A
             reached.append(-n / 2 * (log_det + (variances / noise).sum(axis=1) - explained))
         if steps_left:
             loadings = np.linalg.inv(np.linalg.cholesky(precision + second)) @ pulled
-    # Allow for many more steps like the last, and for a better optimum elsewhere.
-    return reached[1], reached[1] + 30 * np.abs(reached[1] - reached[0]) + d + 0.01 * n
+    return reached[1], reached[1] + 30 * np.abs(reached[1] - reached[0])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc, chndtr
 
-from latentry.core import Array, Linear
+from latentry.core import NOISE_FLOOR, Array, Linear
 
 # The unrestricted model is a dense matrix with this many columns at most.
 MAX_COLUMNS = 5000
@@ -57,7 +57,7 @@ def check_shape(n_rows: int, n_columns: int) -> None:
 def check_regular(covariance: Array) -> None:
     """Refuse a singular covariance, whose unrestricted likelihood is infinite."""
     sd = np.sqrt(np.diag(covariance))
-    if not sd.all() or np.linalg.eigvalsh(covariance / sd / sd[:, None])[0] < 1e-11:
+    if not sd.all() or np.linalg.eigvalsh(covariance / sd / sd[:, None])[0] < NOISE_FLOOR / 10:
         raise ValueError(
             "tests of fit need a regular covariance, but a column is a linear function of others, "
             "such as a total beside its items, or too few rows observe some columns together"
