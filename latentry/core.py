@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+import numpy as np
+
 # A NumPy array, or a tensor where a block of rows lives on another device.
 Array: TypeAlias = Any
 T = TypeVar("T")
@@ -105,7 +107,9 @@ class Block:
 
     @cached_property
     def squares(self) -> Array:
-        return (self.values * self.values).sum(axis=0)
+        if isinstance(self.values, np.ndarray):
+            return np.einsum("nd,nd->d", self.values, self.values)  # with no (n, D) temporary
+        return (self.values**2).sum(axis=0)
 
 
 @dataclass(frozen=True)
@@ -136,6 +140,7 @@ class Run:
     converged: bool
     statistics: Any = None  # of the last E-step
     states: Any = None  # the handle of each block's q
+    start: Any = None
 
     @property
     def elbo(self) -> float:

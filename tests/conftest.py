@@ -24,3 +24,16 @@ def shared():
 def reference(shared):
     """R's answers on the outside data."""
     return json.loads((shared / "reference.json").read_text())
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and gives its exit status, stdout and stderr."""
+    from latentry.cli import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

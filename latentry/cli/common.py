@@ -8,6 +8,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Annotated, Any
 
@@ -19,6 +20,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+# What a command opens here is closed when it ends.
+held = ExitStack()
 
 _JSON = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -46,7 +50,7 @@ def command(function: Callable[..., Reply]) -> Callable[..., Reply]:
     def run(as_json: bool, **given: Any) -> int:
         for name, group in groups.items():
             given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
-        with warnings.catch_warnings(record=True) as caught:
+        with held, warnings.catch_warnings(record=True) as caught:
             reply = function(**given)
         messages = list(dict.fromkeys(str(warning.message) for warning in caught))
         for message in messages:

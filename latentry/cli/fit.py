@@ -35,7 +35,7 @@ def fit(
     model = choice.fit(X, **choice.side())
     if save is not None:
         model.save(save)
-    return describe(model, len(X))
+    return describe(model, getattr(model, "n_samples_", None) or len(X))
 
 
 def describe(model: Any, n_rows: int) -> Reply:

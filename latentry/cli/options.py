@@ -5,14 +5,16 @@ from __future__ import annotations
 import ast
 import inspect
 import sys
+import tempfile
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import latentry
-from latentry.cli.common import printable
+from latentry.cli.common import held, printable
 
 MODELS = {
     "fa": "FactorAnalysis",
@@ -32,7 +34,9 @@ MODELS = {
 
 @dataclass(frozen=True)
 class Source:
-    file: Annotated[Path, Argument(metavar="FILE", help="A CSV, TSV, Excel or Parquet table.")]
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="A CSV, TSV, Excel, Parquet or .npy table.")
+    ]
     columns: Annotated[
         list[str] | None, Option(help="The columns to model, with commas between.")
     ] = None
@@ -44,6 +48,11 @@ class Source:
     header: Annotated[int | None, Option(help="The line with the names; 0 for none.")] = None
     sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None
 
+    scheduler: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="A Dask scheduler whose workers see FILE's folder."),
+    ] = None
+
     def open(self, stream: bool = False) -> Any:
         """The `TableFile`, having said on stderr which columns are not modelled."""
         import csv
@@ -51,6 +60,7 @@ class Source:
         from latentry.data.reading import TableFile
 
         options = asdict(self)
+        del options["scheduler"]
         if self.columns:  # quotes keep a name that holds a comma in one piece
             options["columns"] = [name.strip() for row in csv.reader(self.columns) for name in row]
         table = TableFile(options.pop("file"), **options, stream=stream)
@@ -61,7 +71,32 @@ class Source:
         return table
 
     def read(self) -> Any:
-        return self.open().frame()
+        """The modelled columns: in memory, mapped from disk if large, or on the cluster."""
+        from latentry.data import files
+
+        if self.file.suffix.lower() == ".npy":
+            if self != Source(self.file, scheduler=self.scheduler):
+                raise ValueError("a .npy file is read whole and as it is, with no reading options")
+            values = files.open_rows(self.file)
+            return (
+                values
+                if self.scheduler is None
+                else self._on_cluster(values, range(values.shape[-1]))
+            )
+        if self.scheduler is None:
+            return files.frame_of(self.open(stream=files.is_large(self.file)))
+        table = self.open(stream=True)
+        hidden = partial(tempfile.NamedTemporaryFile, dir=self.file.parent, prefix=".latentry-")
+        parsed = held.enter_context(hidden())
+        return self._on_cluster(files.spool(table, parsed), table.modelled)
+
+    def _on_cluster(self, values: Any, names: Any) -> Any:
+        from distributed import Client
+
+        from latentry.data.cluster import mapped_frame
+
+        held.enter_context(Client(self.scheduler, timeout=10))
+        return mapped_frame(values, names)
 
     def protect(self, output: Path | None) -> None:
         if (

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from latentry.core import Array
+from latentry.data.rows import BLOCK_CELLS
 
 
 def is_tensor(value: Any) -> bool:
@@ -23,6 +24,25 @@ def namespace(array: Array) -> Any:
     from array_api_compat import array_namespace
 
     return array_namespace(array)
+
+
+def device_of(X: Any, asked: Any) -> Any:
+    """Where to work: on the device asked for, or on that of a CUDA tensor. None is NumPy."""
+    return X.device if asked is None and is_tensor(X) and X.is_cuda else asked
+
+
+def block_cells(device: Any) -> int:
+    """A GPU needs large blocks to outweigh the cost of launching its kernels."""
+    return BLOCK_CELLS if device is None or str(device) == "cpu" else 64 * BLOCK_CELLS
+
+
+def check_device(device: Any) -> None:
+    import torch
+
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} cannot be used here: {error}") from None
 
 
 def map_arrays(function: Callable[[Array], Array], value: Any) -> Any:

@@ -67,6 +67,12 @@ class Scaling:
         kept, source = np.unique(owner, return_inverse=True)
         return replace(self, scale=scale, source=source[self.source], kept=self.kept[kept])
 
+    def departures(self, raw: Array) -> Array:
+        """For each of the `copies`, the rows in which it and its twin are observed and differ."""
+        twins = self.kept[self.source[self.copies]]
+        gaps = np.abs(self._standard(raw, self.copies) - self._standard(raw, twins))
+        return (gaps > COPY_TOLERANCE).sum(axis=0)
+
     def _mismatches(self, copy: Array, twin: Array, sign: Array, raw: Array) -> Array:
         mine, theirs = self._standard(raw, copy) * sign, self._standard(raw, twin)
         return (~np.isclose(mine, theirs, rtol=0, atol=COPY_TOLERANCE, equal_nan=True)).sum(axis=0)

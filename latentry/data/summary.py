@@ -31,16 +31,14 @@ class Summary:
         n_rows, n_columns = raw.shape
         weights = _weights(n_rows)
         with np.errstate(invalid="ignore", over="ignore"):
-            shift = raw[0].astype(np.float64)
-            gaps = np.isnan(shift)
-            if gaps.any():
-                shift[gaps] = np.nan_to_num(np.fmax.reduce(raw[:, gaps], axis=0))
-            values = raw - shift
+            shift = _shift(raw)
+            values = raw if shift is None else raw - shift
             sums = weights @ values
             if complete := bool(np.isfinite(sums[0]).all()):
                 totals = np.repeat(weights.sum(axis=1)[:, None], n_columns, axis=1)
             else:
-                observed = ~np.isnan(raw)
+                observed = raw == raw
+                values = raw.copy() if shift is None else values
                 sums = weights @ zero_gaps(values, observed)
                 totals = weights @ observed.astype(np.float64)
             products = values.T @ values if scatter and complete else None
@@ -54,7 +52,9 @@ class Summary:
         if products is not None:
             products -= np.outer(offset, sums[0])
         probe = np.stack([sums[1] - offset * totals[1], totals[1]])
-        return cls(n_rows, totals[0], shift + offset, squares, probe, products)
+        return cls(
+            n_rows, totals[0], offset if shift is None else shift + offset, squares, probe, products
+        )
 
     def __add__(self, other: Summary) -> Summary:
         counts = self.counts + other.counts
@@ -79,6 +79,18 @@ class Summary:
     @property
     def complete(self) -> bool:
         return bool(self.counts.min() == self.n_rows)
+
+
+def _shift(raw: Array) -> Array | None:
+    """An observed value of each column to measure from; None where zero is near enough."""
+    head = raw[:12].astype(np.float64)
+    if raw.dtype == np.float64 and (np.abs(head[0]) <= 16 * np.ptp(head, axis=0)).all():
+        return None
+    shift = np.fmax.reduce(head, axis=0)
+    if (gaps := np.isnan(shift)).any():
+        late = raw[:, gaps]
+        shift[gaps] = np.nan_to_num(late[np.isnan(late).argmin(axis=0), np.arange(late.shape[1])])
+    return shift
 
 
 def zero_gaps(values: Array, observed: Array) -> Array:

@@ -1,8 +1,8 @@
-"""Arrays, frames and tensors in; the same kind out."""
+"""Any input as blocks of checked rows, with its columns matched by name."""
 
 from __future__ import annotations
 
-import sys
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
-from sklearn.utils import check_array
 
 from latentry.core import Array, Rows, listing
-from latentry.data.devices import is_tensor
-from latentry.data.rows import BLOCK_CELLS, ArrayRows, block_rows
+from latentry.data.files import is_mapped, open_rows
+from latentry.data.frames import as_array, like
+from latentry.data.rows import BLOCK_CELLS, Arranged, ArrayRows, block_rows
 from latentry.data.summary import CellError, Summary
 
 # Above this size a standardised copy is kept only if it is no larger than the caller's data.
@@ -59,6 +58,10 @@ class Table:
         """A result with a cell for each cell, as the kind and in the column order given."""
         if self.order is not None:
             values = values[:, np.argsort(self.order)]
+        if is_lazy(self.source):
+            from latentry.data.cluster import like_dask
+
+            return like_dask(self.source, values)
         return like(self.source, values)
 
     def refuse(self, is_bad: Callable[[Array], Array], reason: str) -> None:
@@ -109,19 +112,48 @@ def as_table(
     """
     if isinstance(X, Table):
         return X
-    values, names, copied = _as_array(X)
-    order = matching_order(names, columns)
+    if isinstance(X, str | os.PathLike):
+        X = open_rows(X)
+    if is_lazy(X):
+        return _lazy_table(X, columns, extra, width, cells)
+    values, names, copied = as_array(X)
+    order, on_disk, shape = matching_order(names, columns), is_mapped(values), values.shape
+    _check_side_rows(extra, shape[0])
+    array = values if order is None and extra is None else Arranged(values, order, extra)
+    may_keep = values.nbytes <= SMALL_BYTES or not (copied or on_disk or values.itemsize < 8)
+    rows = ArrayRows.of(array, block_rows(max(width, shape[1]), cells), may_keep, on_disk)
     if order is not None:
-        values, names, copied = values[:, order], list(columns or ()), True
-    joined = values
+        values, names = None if on_disk else values[:, order], list(columns or ())
+    return Table(X, rows, shape[1], names, order, values)
+
+
+def is_lazy(X: Any) -> bool:
+    return hasattr(type(X), "__dask_graph__") and type(X).__module__.startswith("dask")
+
+
+def _lazy_table(
+    X: Any, columns: Sequence[Any] | None, extra: Array | None, width: int, cells: int
+) -> Table:
+    import dask.array as da
+
+    from latentry.data.cluster import DaskRows, as_dask_array
+
+    array, names = as_dask_array(X)
+    order, n_columns = matching_order(names, columns), array.shape[1]
+    if order is not None:
+        array, names = array.map_blocks(np.take, order.tolist(), 1, meta=array), list(columns or ())
     if extra is not None:
-        if len(extra) != len(values):
-            raise ValueError(f"there are {len(values)} rows of data but {len(extra)} of labels")
-        joined, copied = np.hstack([values, extra]), True
-    in_place = not copied and values.itemsize == 8 and not isinstance(values, np.memmap)
-    size = block_rows(max(width, values.shape[1]), cells)
-    rows = ArrayRows.of(joined, size, may_keep=in_place or values.nbytes <= SMALL_BYTES)
-    return Table(X, rows, values.shape[1], names, order, values)
+        array = array.copy().compute_chunk_sizes() if np.isnan(array.shape[0]) else array
+        _check_side_rows(extra, array.shape[0])
+        array = da.hstack([array, da.from_array(extra, (array.chunks[0], -1))]).rechunk({1: -1})
+    return Table(
+        X, DaskRows(array, block_rows(max(width, n_columns), cells)), n_columns, names, order
+    )
+
+
+def _check_side_rows(extra: Array | None, n_rows: int) -> None:
+    if extra is not None and len(extra) != n_rows:
+        raise ValueError(f"there are {n_rows} rows of data but {len(extra)} of labels")
 
 
 def matching_order(names: list[Any] | None, columns: Sequence[Any] | None) -> Array | None:
@@ -142,79 +174,6 @@ def matching_order(names: list[Any] | None, columns: Sequence[Any] | None) -> Ar
         told = "; ".join(f"{kind}: {listing(found)}" for kind, found in problems.items() if found)
         raise ValueError(f"the columns differ from those at fit ({told})")
     return np.array([place[name] for name in columns])
-
-
-def like(source: Any, values: Array) -> Any:
-    """``values``, which has the shape of ``source``, as the same kind of thing."""
-    if isinstance(source, pd.DataFrame):
-        return pd.DataFrame(values, index=source.index, columns=source.columns, copy=False)
-    if is_tensor(source):
-        dtype = source.dtype if source.is_floating_point() else None
-        return sys.modules["torch"].as_tensor(values, dtype=dtype, device=source.device)
-    if isinstance(source, np.ndarray):
-        narrow = source.dtype == np.float32 and not isinstance(values, np.memmap)
-        return values.astype(np.float32) if narrow else values
-    frame = nw.from_native(source, eager_only=True, pass_through=True)
-    if isinstance(frame, nw.DataFrame):
-        return nw.from_numpy(values, frame.columns, backend=frame.implementation).to_native()
-    return values
-
-
-def _as_array(X: Any) -> tuple[Array, list[Any] | None, bool]:
-    """A 2-D array of real numbers, the column names, and whether making it took a copy."""
-    names, copied = None, False
-    if is_tensor(X):
-        X = X.detach().cpu()
-        X = (X if X.element_size() > 2 else X.float()).numpy()
-    elif isinstance(X, np.ma.MaskedArray):
-        X, copied = X.astype(np.float64).filled(np.nan), True
-    elif not isinstance(X, np.ndarray):
-        copied = True
-        frame = (
-            X
-            if isinstance(X, pd.DataFrame)
-            else nw.from_native(X, eager_only=True, pass_through=True)
-        )
-        if isinstance(frame, nw.DataFrame):
-            frame = frame.to_pandas()
-        if isinstance(frame, pd.DataFrame):
-            names, X = frame.columns.tolist(), _frame_values(frame)
-            copied = X.flags.writeable  # pandas marks a view of its own data read-only
-        elif isinstance(X, list | tuple):
-            X = np.asarray(X)
-    if isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OUSMm":
-        X, copied = _frame_values(pd.DataFrame(X)), True
-    if not (
-        type(X) in (np.ndarray, np.memmap) and X.ndim == 2 and X.size and X.dtype.kind in "fiub"
-    ):
-        X = check_array(X, dtype=np.float64, ensure_all_finite=False)
-    return (X if X.itemsize <= 8 else X.astype(np.float64)), names, copied
-
-
-def _frame_values(frame: pd.DataFrame) -> Array:
-    dtypes = frame.dtypes.tolist()
-    if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in set(dtypes)):
-        return frame.to_numpy(None if len(set(dtypes)) == 1 else np.float64)
-    values = np.empty(frame.shape, order="F")
-    for position, (name, column) in enumerate(frame.items()):
-        values[:, position] = _column_values(name, column)
-    return values
-
-
-def _column_values(name: Any, column: pd.Series) -> Array:
-    if column.dtype.kind in "fiub":
-        return column.to_numpy(np.float64, na_value=np.nan)
-    values = np.full(len(column), np.nan)
-    present = np.flatnonzero(column.notna())
-    for row, cell in zip(present, column.iloc[present], strict=True):
-        try:
-            if isinstance(cell, str | bytes):  # even "12": it may be a code or a postcode
-                raise ValueError("text cannot be modelled")
-            values[row] = float(cell)
-        except (TypeError, ValueError) as error:
-            place = f"row {listing([column.index[row]])}, column {listing([name])}"
-            raise type(error)(f"{place} holds {cell!r}: {error}") from None
-    return values
 
 
 def _summarize(n_columns: int, scatter: bool, raw: Array) -> Summary:

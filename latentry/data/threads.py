@@ -59,10 +59,20 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, initializer=lambda: setattr(_local, "in_pool", True))
 
 
+@contextmanager
+def serially() -> Iterator[None]:
+    """Keep this thread's work off the pool, where a scheduler already fills the cores."""
+    outer, _local.in_pool = getattr(_local, "in_pool", False), True
+    try:
+        yield
+    finally:
+        _local.in_pool = outer
+
+
 def in_parallel(function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
     """``map`` on the pool, in order, with only a few results held at a time."""
     with single_threaded() as threads:
-        if threads == 1 or len(items) == 1 or hasattr(_local, "in_pool"):
+        if threads == 1 or len(items) == 1 or getattr(_local, "in_pool", False):
             yield from map(function, items)
             return
         pending: deque[Future[T]] = deque()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,6 +13,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
 from latentry.core import Array
+from latentry.data.limits import require_memory
 from latentry.data.tables import TOO_LARGE, Table, as_table, too_large
 
 
@@ -37,6 +39,17 @@ class Estimator(BaseEstimator):
     def _check_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"this {type(self).__name__} is not fitted yet: call fit first")
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """A fit that fails must not leave half of one model and half of another."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
 
     def _note_columns(self, table: Table) -> None:
         """Call this once a fit has succeeded: it marks the estimator as fitted."""
@@ -64,6 +77,8 @@ class Estimator(BaseEstimator):
 
     def _dense(self, table: Table) -> Array:
         """All rows as checked float64, for a method that needs them at once. Do not write to it."""
+        job, way_out = f"{type(self).__name__}, which holds all rows,", "take a sample of them"
+        require_memory(2 * table.rows.n_rows * table.n_columns, job, way_out)
         values = np.asarray(table.rows.sample(table.rows.n_rows)[:, : table.n_columns], np.float64)
         if not np.isfinite(np.einsum("nd,nd->", values, values)):
             table.refuse(too_large, TOO_LARGE)

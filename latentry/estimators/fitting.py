@@ -20,14 +20,17 @@ from latentry.core import (
     listing,
     warn,
 )
-from latentry.data.devices import is_tensor, to_device
+from latentry.data.devices import block_cells, check_device, device_of, to_device
+from latentry.data.limits import require_memory
+from latentry.data.rows import OneBlock
 from latentry.data.scaling import Scaling
 from latentry.data.summary import Summary
 from latentry.data.tables import Table, as_table
 from latentry.data.threads import single_threaded
 from latentry.estimators.base import Transformer, check_choice, check_count, check_number
+from latentry.estimators.checkpoint import Checkpoint
 from latentry.estimators.progress import progress_line
-from latentry.inference import em
+from latentry.inference import em, online
 from latentry.inference.closed_form.form import ClosedForm
 
 if TYPE_CHECKING:
@@ -50,6 +53,7 @@ class Fitted(Transformer):
     progress: bool | None
     random_state: Any
     device: Any = None
+    checkpoint: Any = None
 
     @abstractmethod
     def _form(self) -> ClosedForm: ...
@@ -82,18 +86,17 @@ class Fitted(Transformer):
     def fit(self, X: Any, y: Any = None, **side: Any) -> Self:
         """Fit to rows in which NaN marks a missing cell. ``y`` is ignored."""
         self._check_arguments()
-        before = dict(vars(self))
-        try:
-            with single_threaded(), progress_line(type(self).__name__, self.progress) as show:
-                table, summary = self._prepare(X, side)
-                settings = Settings(self.max_iter, self.tol, self.n_init, self.accelerate)
-                report = lambda run: show(f"iteration {len(run.history)}")  # noqa: E731
-                run = self._run(table, summary, replace(settings, report=report))
-                self._keep(run, table, summary)
-        except BaseException:  # a failed fit must not leave half of one model and half of another
-            vars(self).clear()
-            vars(self).update(before)
-            raise
+        line = progress_line(type(self).__name__, self.progress)
+        with single_threaded(), self._all_or_nothing(), line as show:
+            table, summary = self._prepare(X, side)
+            settings = Settings(
+                self.max_iter,
+                self.tol,
+                self.n_init,
+                self.accelerate,
+                lambda run: show(f"iteration {len(run.history)}"),
+            )
+            self._keep(self._run(table, summary, settings), table, summary)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, **side: Any) -> Any:
@@ -117,12 +120,23 @@ class Fitted(Transformer):
         check_number("tol", self.tol)
         check_count("n_init", self.n_init, optional=True)
         check_count("batch_size", self.batch_size, optional=True)
+        if self.engine != "em" and (self.checkpoint is not None or self.device is not None):
+            raise ValueError("checkpoint= and device= need engine='em'")
+        if self.device is not None:
+            check_device(self.device)
 
     def _prepare(self, X: Any, side: dict[str, Any]) -> tuple[Table, Summary]:
         extra = self._side_columns(X, True, **side)
         self.n_components_ = self._component_count()
-        table = as_table(X, extra=extra, width=self._width)
+        table = as_table(
+            X, extra=extra, width=self._width, cells=block_cells(device_of(X, self.device))
+        )
+        k, n_columns = self.n_components_, table.n_columns
+        job = f"a fit of {k:,} components to {n_columns:,} columns"
+        require_memory(20 * k * (n_columns + k), job, "use fewer components")
         summary = self._summary(table)
+        if not summary.complete:
+            require_memory(4 * k**2 * (n_columns + 64), f"{job} with gaps", "use fewer components")
         if summary.n_rows < 2:
             raise ValueError("cannot fit 1 sample: a model needs at least 2 rows")
         if not summary.counts.all():
@@ -140,9 +154,30 @@ class Fitted(Transformer):
     def _run(self, table: Table, summary: Summary, settings: Settings) -> Run:
         rng = np.random.default_rng(self.random_state)
         if self.engine == "em":
-            return em.fit(self._form(), self._training_rows(table, summary), settings, rng)
+            return self._em(table, summary, settings, rng)
         runs = [self._svi(table, settings, rng, self.batch_size) for _ in range(self.n_init or 1)]
         return max(runs, key=lambda run: run.elbo)
+
+    def _em(
+        self, table: Table, summary: Summary, settings: Settings, rng: np.random.Generator
+    ) -> Run:
+        form, start, past = self._form(), None, []
+        store = None if self.checkpoint is None else Checkpoint(self.checkpoint, self, summary)
+        rows, show = self._training_rows(table, summary), settings.report
+        if store and store.resumed:
+            start, past = store.resumed.params, store.resumed.history
+        elif self.batch_size and self.batch_size < rows.n_rows and not isinstance(rows, OneBlock):
+            start = online.warm_up(form, rows, form.initialize(rows, rng), self.batch_size, rng)
+        if store is None:
+            return em.fit(form, rows, settings, rng, start)
+
+        def report(run: Run) -> None:
+            store.note(run)
+            show(run)
+
+        run = em.fit(form, rows, replace(settings, report=report), rng, start, past)
+        store.note(run, last=True)
+        return run
 
     def _svi(
         self, table: Table, settings: Settings, rng: np.random.Generator, batch_size: int | None
@@ -173,19 +208,24 @@ class Fitted(Transformer):
 
     def _table(self, X: Any, **side: Any) -> Table:
         self._check_fitted()
-        return self._new_rows(X, extra=self._side_columns(X, False, **side), width=self._width)
+        extra, cells = self._side_columns(X, False, **side), block_cells(device_of(X, self.device))
+        return self._new_rows(X, extra=extra, width=self._width, cells=cells)
 
     def _blocks(self, table: Table, keep: bool = False) -> Rows:
         """The standardised rows, on the device that is to work on them."""
-        device = (
-            table.source.device if is_tensor(table.source) and table.source.is_cuda else self.device
-        )
+        device, scaling = device_of(table.source, self.device), self.scaling_
         if device is None:
-            return table.rows.apply(self.scaling_.block, keep)
-        return table.rows.apply(lambda raw: to_device(self.scaling_.block(raw), device), keep)
+            return table.rows.apply(scaling.block, keep)
+        return table.rows.apply(lambda raw: to_device(scaling.block(raw), device), keep)
 
     def _tensors(self, table: Table) -> Block:
         """All rows, standardised, as the pair takes them."""
+        way_out = (
+            "EM works a block at a time; for SVI, NUTS or a cross-check take a sample of the rows"
+        )
+        require_memory(
+            3 * table.rows.n_rows * table.n_columns, "holding all rows for Pyro", way_out
+        )
         table.summary()  # refuses infinity
         return to_device(self.scaling_.block(table.rows.sample(table.rows.n_rows)), "cpu")
 

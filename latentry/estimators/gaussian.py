@@ -63,7 +63,7 @@ class GaussianModel(GaussianPosterior, LinearModel):
 
     def _in_order(self, params: Linear) -> Linear:
         """Standardised loadings get positive column sums."""
-        sums = self.scaling_.spread(standardized(params).T, 0) @ np.sign(self.scaling_.scale)
+        sums = standardized(params).sum(axis=0)
         return replace(params, loadings=params.loadings * np.where(sums < 0, -1, 1))
 
     def _warn_if_unidentified(self, params: Linear, labels: Any) -> None:

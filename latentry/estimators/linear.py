@@ -12,18 +12,21 @@ import pandas as pd
 from scipy.special import ndtri
 
 from latentry.core import Array, Block, Elbo, Linear
-from latentry.data.devices import beside, to_device, to_host
+from latentry.data.devices import beside, device_of, to_device, to_host
+from latentry.data.limits import require_memory
 from latentry.data.summary import zero_gaps
 from latentry.data.tables import Table
 from latentry.estimators.base import check_count, check_number
 from latentry.estimators.bayesian import Bayesian
+from latentry.estimators.gaps import Gaps
+from latentry.estimators.streaming import Streaming
 from latentry.inference.closed_form import linear
 
 if TYPE_CHECKING:
     from latentry.models.program import Program
 
 
-class LinearModel(Bayesian):
+class LinearModel(Gaps, Streaming, Bayesian):
     """Keywords such as ``labels=`` pass through ``**side`` to the models that take them."""
 
     @property
@@ -48,6 +51,8 @@ class LinearModel(Bayesian):
     def get_covariance(self) -> Array:
         """The (D, D) covariance of the columns under the model."""
         self._check_fitted()
+        way_out = "use loadings_ and noise_variance_, which are its factors"
+        require_memory(3 * self.n_features_in_**2, "the covariance matrix", way_out)
         loadings, scaling = self.params_.loadings, self.scaling_
         matrix = loadings @ self._latent_covariance() @ loadings.T + np.diag(self.params_.noise)
         return scaling.spread(scaling.spread(matrix).T)
@@ -71,7 +76,13 @@ class LinearModel(Bayesian):
     def elbo(self, X: Any, per_row: bool = False, **side: Any) -> Elbo:
         """T1, T2, T3 and their sum in nats: over all rows, or as an array each."""
         terms = self._map(self._table(X, **side), self._row_terms, 3)
-        return Elbo.of(*(terms.T if per_row else np.asarray(terms.sum(axis=0)).tolist()))
+        return Elbo.of(
+            *(
+                [terms[:, j] for j in range(3)]
+                if per_row
+                else np.asarray(terms.sum(axis=0)).tolist()
+            )
+        )
 
     def impute(self, X: Any, **side: Any) -> Any:
         """A copy of ``X`` with each missing cell at its expected value."""
@@ -87,6 +98,7 @@ class LinearModel(Bayesian):
         """``n`` new rows; a frame if the fit was to one. The seed defaults to the estimator's."""
         self._check_fitted()
         check_count("n", n)
+        require_memory(3 * n * self.n_features_in_, f"a sample of {n:,} rows", "draw it in parts")
         rng = np.random.default_rng(self.random_state if random_state is None else random_state)
         params = self.params_
         values = self._form().draw_latents(params, n, rng) @ params.loadings.T + params.mean
@@ -122,7 +134,7 @@ class LinearModel(Bayesian):
         self, table: Table, function: Callable[[Array, Block, Any], Array], width: int
     ) -> Array:
         """Stack ``function(raw rows, their block, their q)``."""
-        form, device = self._form(), self.device
+        form, device = self._form(), device_of(table.source, self.device)
 
         def visit(raw: Array) -> Array:
             block = self.scaling_.block(raw)

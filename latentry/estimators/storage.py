@@ -10,8 +10,10 @@ import json
 import os
 import zipfile
 from dataclasses import fields
+from datetime import date, datetime
 from importlib import import_module
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -24,6 +26,13 @@ from latentry.estimators.base import Estimator
 FORMAT = "latentry-model"
 VERSION = 1
 _GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "MT19937", "Philox", "SFC64")}
+# Names and ids that JSON has no type for. A datetime is also a date, so it comes first.
+_AS_TEXT: dict[str, tuple[type, Any, Any]] = {
+    "timestamp": (datetime, lambda moment: moment.isoformat(), pd.Timestamp),
+    "date": (date, date.isoformat, date.fromisoformat),
+    "uuid": (UUID, str, UUID),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+}
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -86,8 +95,9 @@ def _encode(value: Any, arrays: list[Array]) -> Any:
     if isinstance(value, np.ndarray) or is_tensor(value):
         arrays.append(to_host(value))
         return {"array": [len(arrays) - 1]}
-    if isinstance(value, pd.Timestamp):
-        return {"timestamp": [value.isoformat()]}
+    for name, (scalar, to_text, _) in _AS_TEXT.items():
+        if isinstance(value, scalar):
+            return {name: [to_text(value)]}
     if isinstance(value, pd.Index):
         return {"index": parts(value.tolist(), list(value.names))}
     if isinstance(value, pd.Series):
@@ -125,8 +135,8 @@ def _decode(node: Any, archive: Any) -> Any:
             return np.fromiter(items, object).reshape(shape)
         case "array", [int(number)]:
             return archive[f"arr_{number}"]
-        case "timestamp", [text]:
-            return pd.Timestamp(text)
+        case name, [str(text)] if name in _AS_TEXT:
+            return _AS_TEXT[name][2](text)
         case "index", [items, names]:
             return pd.Index(items, tupleize_cols=len(names) > 1).set_names(names)
         case "series", [values, index, name]:

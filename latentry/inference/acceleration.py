@@ -9,9 +9,10 @@ import numpy as np
 from scipy.optimize import Bounds, minimize
 
 from latentry.core import Array
-from latentry.inference.closed_form.form import ClosedForm
+from latentry.inference.closed_form.form import Form
 
 MEMORY = 6
+ROUND = 80
 
 
 class Anderson:
@@ -52,48 +53,46 @@ class Anderson:
 
 
 def quasi_newton(
-    form: ClosedForm,
+    form: Form,
     evaluate: Callable[[Any], Any],
     best: Any,
     enough: float,
     budget: int,
     record: Callable[[Any], Any],
-) -> tuple[Any, bool]:
-    """L-BFGS-B from the point ``best``, recording each gain. Gives the end, and if it settled.
+) -> Any:
+    """A round of L-BFGS-B from the point ``best``, recording at most ``budget`` gains.
 
-    The curvature changes as a noise nears zero, so each round starts with fresh units.
+    A round is short, as the curvature that sets its units changes when a noise nears zero.
     """
     gains: list[float] = []
 
-    def cost(scaled: Array, unit: Array) -> tuple[float, Array]:
+    def slope_at(point: Any) -> tuple[Array, Array, Array]:
+        slope = form.slope(point.params, point.statistics)
+        assert slope is not None
+        return slope
+
+    def cost(scaled: Array) -> tuple[float, Array]:
         nonlocal best
         point = evaluate(form.unpack(scaled * unit, best.params))
         if point.height > best.height and len(gains) < budget:
             gains.append(point.height - best.height)
             best = point
             record(point)
-        slope = form.slope(point.params, point.statistics)
-        assert slope is not None
-        return -point.height, -slope[0] * unit
+        return -point.height, -slope_at(point)[0] * unit
 
     def stop_if_settled(_: Array) -> None:
-        if len(gains) >= budget or (len(gains) >= first + 5 and sum(gains[-5:]) < enough / 10):
+        if len(gains) >= budget or (len(gains) >= 5 and sum(gains[-5:]) < enough / 10):
             raise StopIteration
 
-    while len(gains) < budget:
-        first, slope = len(gains), form.slope(best.params, best.statistics)
-        assert slope is not None
-        unit = slope[1] ** -0.5
-        minimize(
-            cost,
-            form.pack(best.params) / unit,
-            (unit,),
-            method="L-BFGS-B",
-            jac=True,
-            bounds=Bounds(slope[2] / unit, np.inf),
-            callback=stop_if_settled,
-            options={"maxiter": 100, "maxcor": 20, "ftol": 0, "gtol": np.sqrt(enough) / 1e3},
-        )
-        if sum(gains[first:]) < 10 * enough and len(gains) < budget:
-            return best, True
-    return best, False
+    _, curvature, lower = slope_at(best)
+    unit = curvature**-0.5
+    minimize(
+        cost,
+        form.pack(best.params) / unit,
+        method="L-BFGS-B",
+        jac=True,
+        bounds=Bounds(lower / unit, np.inf),
+        callback=stop_if_settled,
+        options={"maxiter": ROUND, "maxcor": 20, "ftol": 0, "gtol": np.sqrt(enough) / 1e3},
+    )
+    return best

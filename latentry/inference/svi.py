@@ -78,6 +78,17 @@ def ascend(
     record: Callable[[Free], Any] | None = None,
 ) -> tuple[Free, bool]:
     """Full-batch L-BFGS, until a stage gains less than ``tol`` a row. Also says if one did."""
+    return maximize(lambda at: value_and_gradient(program, at, data), free, steps, tol, record)
+
+
+def maximize(
+    function: Callable[[Free], tuple[float, Free]],
+    free: Free,
+    steps: int,
+    tol: float,
+    record: Callable[[Free], Any] | None = None,
+) -> tuple[Free, bool]:
+    """`ascend`, for any function that gives a value and its gradient."""
     sizes = [value.numel() for value in free.values()]
     costs: list[float] = []
 
@@ -87,7 +98,7 @@ def ascend(
 
     def cost(vector: Array) -> tuple[float, Array]:
         try:
-            value, gradient = value_and_gradient(program, named(vector), data)
+            value, gradient = function(named(vector))
         except torch.linalg.LinAlgError:  # the line search went too far
             value = np.nan
         if not np.isfinite(value):

@@ -57,10 +57,10 @@ def leading_eigenpairs(
             )
             projected[:keep, :keep], used = np.diag(values[:keep]), keep
     else:
-        if products is None:
-            warn(
-                f"the eigenvectors had not settled after {MOST_PRODUCTS} passes", ConvergenceWarning
-            )
+        if products is not None:  # the last product holds one more step of power iteration
+            stepped, upper = np.linalg.qr((values[:k, None] * vectors[:k] + fresh[:k]).T)
+            return values[:k], stepped * np.where(upper.diagonal() < 0, -1, 1)
+        warn(f"the eigenvectors had not settled after {MOST_PRODUCTS} passes", ConvergenceWarning)
     return values[:k], vectors[:k].T
 
 

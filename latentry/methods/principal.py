@@ -119,5 +119,5 @@ def _leading(matrix: Array, k: int, rng: np.random.Generator) -> tuple[Array, Ar
 
 def _centred_product(vectors: Array, offset: Array, raw: Array) -> Array:
     """``S' X`` for the block's centred scores ``S``, with their sums as a last column."""
-    scores = raw @ vectors - offset
-    return np.column_stack([scores.T @ raw, scores.sum(axis=0)])
+    scores = vectors.T @ raw.T - offset[:, None]
+    return np.column_stack([scores @ raw, scores.sum(axis=1)])

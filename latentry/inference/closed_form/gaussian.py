@@ -76,6 +76,14 @@ class Gaussian(ClosedForm):
             return Linear(loadings, mean, noise)
         return expanded(Linear(loadings, mean, noise), moments)
 
+    def absorb(self, params: Linear, statistics: Statistics) -> tuple[Linear, Statistics]:
+        moments = statistics.moments
+        if self.textbook:
+            return super().absorb(params, statistics)
+        change = np.linalg.inv(_expansion(moments))
+        entropy = statistics.entropy + moments.n_rows * np.log(change.diagonal()).sum()
+        return self.m_step(params, statistics), Statistics(moments.turned(change), entropy)
+
     def latent_terms(self, params: Linear, block: Block, q: Normal) -> tuple[Array, Array]:
         squares = (q.mean**2).sum(axis=0) + packed.diagonal(q.covariance).sum(axis=0)
         return -(self.n_components * LOG_2PI + squares) / 2, q.entropy
@@ -134,10 +142,17 @@ def expanded(params: Linear, moments: Moments) -> Linear:
 
     The step is still an EM step, and it removes the slowest directions of plain EM.
     """
-    second = moments.latent / moments.n_rows
-    center = second[:-1, -1]
-    root = np.linalg.cholesky(second[:-1, :-1] - center[:, None] * center)
-    return Linear(params.loadings @ root, params.mean + params.loadings @ center, params.noise)
+    weights = params.loadings @ _expansion(moments)[:-1]
+    return Linear(weights[:, :-1], params.mean + weights[:, -1], params.noise)
+
+
+def _expansion(moments: Moments) -> Array:
+    """The matrix from ``[z; 1]`` with a standard normal ``z`` to one with these moments."""
+    matrix = moments.latent / moments.n_rows
+    center = matrix[:-1, -1]
+    matrix[:-1, :-1] = np.linalg.cholesky(matrix[:-1, :-1] - center[:, None] * center)
+    matrix[-1, :-1] = 0
+    return matrix
 
 
 def principal_axes(params: Linear) -> Linear:

@@ -116,6 +116,12 @@ class Moments(Additive):
         """The observed cells of each column."""
         return np.full(len(self.squares), self.n_rows) if self.complete else self.grams[:, -1, -1]
 
+    def turned(self, change: Array) -> Moments:
+        """The moments of ``change @ u``."""
+        latent, grams = change @ self.latent @ change.T, change @ self.grams @ change.T
+        parts = (grams, 0.0) if self.complete else (0.0, packed.pack(np.moveaxis(grams, 0, 2)))
+        return Moments(self.squares, change @ self.cross, latent, *parts)
+
     def regress(self, ridge: Array | None = None) -> tuple[Array, Array]:
         """The best loadings and mean. ``ridge`` adds to the diagonal: (K + 1,) or (D, K + 1)."""
         grams = self.grams

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from latentry.core import NOISE_FLOOR, Additive, Array, Block, Linear, Rows, Run, Scatter
-from latentry.data.devices import beside, to_host
+from latentry.data.devices import beside, namespace, to_host
 from latentry.inference.closed_form import profile
-from latentry.inference.closed_form.linear import mask_of, pooled
+from latentry.inference.closed_form.linear import pooled
 from latentry.methods.eigen import leading_eigenpairs
 
 # Up to this many columns, a dense eigendecomposition is cheap enough to search with.
@@ -30,40 +30,46 @@ def at_random(n_columns: int, k: int, groups: Array | None, rng: np.random.Gener
     return Linear(loadings, np.zeros(n_columns), noise)
 
 
+@dataclass(frozen=True)
+class Spectral(Linear):
+    """A start that also says how the next eigenvalue compares with the last one taken."""
+
+    runner_up: float = 0.0
+
+
 def spectral(rows: Rows, k: int, groups: Array | None, rng: np.random.Generator) -> Linear:
     """A start from the leading eigenvectors. For PPCA on complete rows it is the answer."""
-    n_columns = width_of(rows)
+    n_columns, one_noise = width_of(rows), groups is not None and not groups.any()
     if n_columns <= DENSE_COLUMNS:
-        matrix, complete = covariance(rows)
+        matrix, complete = covariance(rows, definite=groups is None)
         variances = matrix.diagonal()
         if groups is None:
             noise = profile.first_noise(matrix, k)
             return _awake(profile.loadings_for(matrix, noise, k), noise, rng)
         values, vectors = np.linalg.eigh(matrix)
-        values, vectors = values[::-1][:k], vectors[:, ::-1][:, :k]
+        values, vectors = values[::-1], vectors[:, ::-1]
     else:
         margins = rows.sweep(_Margins.of)
         complete, variances = margins.counts.min() == rows.n_rows, margins.squares / margins.counts
-        exact = complete and groups is not None and not groups.any()
         times = partial(_covariance_times, rows, margins.counts / rows.n_rows, variances)
-        products = None if exact else 3
+        wanted, products = (k, None) if complete and one_noise else (k + 1, 2)
         values, vectors = leading_eigenpairs(
-            times, n_columns, min(k, n_columns), rng, 1e-5, products
+            times, n_columns, min(wanted, n_columns), rng, 1e-5, products
         )
+    runner_up = values[k] / values[k - 1] if len(values) > k and values[k] > 0 else 0.0
+    values, vectors = values[:k], vectors[:, :k]
     rest = max((variances.sum() - values.sum()) / max(n_columns - k, 1), NOISE_FLOOR)
     if not complete:  # gaps blur the covariance, and EM leaves a tiny noise slowly
         rest = max(rest, 1e-3)
     loadings = np.zeros((n_columns, k))
     loadings[:, : len(values)] = vectors * np.sqrt(np.maximum(values - rest, 0))
-    if groups is not None and not groups.any():
-        noise = np.full(n_columns, rest)
-        return (
-            Linear(loadings, np.zeros(n_columns), noise)
-            if complete
-            else _awake(loadings, noise, rng)
-        )
-    left = np.maximum(variances - (loadings**2).sum(axis=1), 0.1 * rest)
-    return _awake(loadings, pooled(left, np.ones(n_columns), groups), rng)
+    noise = np.full(n_columns, rest)
+    if complete and one_noise:
+        return Linear(loadings, np.zeros(n_columns), noise)
+    if not one_noise:
+        left = np.maximum(variances - np.einsum("dk,dk->d", loadings, loadings), 0.1 * rest)
+        noise = pooled(left, np.ones(n_columns), groups)
+    return Spectral(_awake(loadings, noise, rng).loadings, np.zeros(n_columns), noise, runner_up)
 
 
 def rivals(
@@ -82,7 +88,8 @@ def rivals(
             noise = noise if complete else np.maximum(noise, 1e-3)
             yield _awake(profile.loadings_for(matrix, noise, k), noise, rng)
         return
-    if groups is None and k + 2 < n_columns:
+    contested = stalled or getattr(run.start, "runner_up", 1) > 0.2
+    if groups is None and contested and k + 2 < n_columns:
         yield from _swaps(run, rows, rng)
     if stalled and (groups is None or groups.any() or not complete):
         yield at_random(n_columns, k, groups, rng)
@@ -107,13 +114,16 @@ def _swaps(run: Run, rows: Rows, rng: np.random.Generator) -> Iterator[Linear]:
             )
 
 
-def covariance(rows: Rows) -> tuple[Array, bool]:
+def covariance(rows: Rows, definite: bool = True) -> tuple[Array, bool]:
     """The covariance matrix, pair by pair where there are gaps, and whether there are none."""
     sums = rows.sweep(_Products.of)
     if isinstance(sums.pairs, float):
         return sums.products / sums.n_complete, True
     pairs = sums.pairs + sums.n_complete
-    values, vectors = np.linalg.eigh(sums.products / np.maximum(pairs, 1))
+    matrix = sums.products / np.maximum(pairs, 1)
+    if not definite:
+        return matrix, False
+    values, vectors = np.linalg.eigh(matrix)
     matrix = (vectors * np.maximum(values, 1e-3)) @ vectors.T
     scale = np.sqrt(sums.products.diagonal() / pairs.diagonal() / matrix.diagonal())
     return matrix * scale * scale[:, None], False
@@ -138,9 +148,10 @@ class _Products(Additive):
     def of(cls, block: Block | Scatter) -> _Products:
         if isinstance(block, Scatter):
             return cls(block.matrix, 0.0, block.n_rows)
-        products, mask = to_host(block.values.T @ block.values), mask_of(block)
-        if mask is None:
+        products, xp = to_host(block.values.T @ block.values), namespace(block.values)
+        if block.observed is None:
             return cls(products, 0.0, len(block.values))
+        mask = xp.astype(block.observed, xp.float32)  # exact for counts, at twice the speed
         return cls(products, to_host(mask.T @ mask), 0)
 
 
