@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import combinations
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +14,11 @@ from latentry.core import Array, Linear, stored
 
 # What a row's label says of a feature. Tables by label have their rows in this order.
 NO, YES, UNLABELLED = 0, 1, 2
+
+# The most features that are summed over: in the evidence, in the exact q, under NUTS, in a group.
+MOST_SUMMED, MOST_EXACT, MOST_NUTS, LARGEST_GROUP = 20, 14, 12, 8
+# In a posterior, the prior's standard deviation for the log odds ratio of two features.
+COUPLING_SCALE = 2.0
 
 Groups: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -58,6 +64,10 @@ class Ties(NamedTuple):
             low[YES, heeded] = high[YES, heeded] = -logit(max(label_noise, 1e-100))
         return cls(cells, signs, low.ravel(), high.ravel())
 
+    @property
+    def learned(self) -> Array:
+        return self.low < self.high
+
     def total(self, table: Array) -> Array:
         """The sum of a (3, K) table over the cells of each free value."""
         return np.bincount(self.cells.ravel(), table.ravel(), table.size)
@@ -74,6 +84,21 @@ class Ties(NamedTuple):
 def coupling_limit(counts: Array) -> float:
     """The largest log odds ratio between two features that so many rows could show."""
     return 2 * float(np.log1p(counts[:, 0].sum()))
+
+
+def check_summable(n_features: int, most: int, what: str) -> None:
+    if n_features > most:
+        raise ValueError(
+            f"{what} sums over every state of its features, so it takes at most {most}, "
+            f"not {n_features}"
+        )
+
+
+def pairs_within(groups: Groups) -> tuple[Array, Array]:
+    """The first and the other feature of each pair that shares a group."""
+    pairs = [pair for group in groups for pair in combinations(group, 2)]
+    first, other = np.array(pairs, dtype=np.intp).reshape(-1, 2).T
+    return first, other
 
 
 def singletons(n_features: int) -> Groups:

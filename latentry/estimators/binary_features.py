@@ -11,18 +11,28 @@ import numpy as np
 import pandas as pd
 
 from latentry.core import NOISE_FLOOR, Array, IdentificationWarning, Rows, Run, listing, warn
-from latentry.data.features import NO, UNLABELLED, YES, Binary, Groups
+from latentry.data.features import (
+    LARGEST_GROUP,
+    MOST_EXACT,
+    MOST_SUMMED,
+    NO,
+    UNLABELLED,
+    YES,
+    Binary,
+    Groups,
+    check_summable,
+)
 from latentry.data.labels import as_labels, in_order
 from latentry.data.scaling import Scaling
 from latentry.data.summary import Summary
 from latentry.data.tables import Table
 from latentry.estimators.base import check_choice, check_count, check_number
+from latentry.estimators.binary_posterior import BinaryPosterior
 from latentry.estimators.binary_prediction import BinaryPrediction
 from latentry.estimators.views import Views, parts
 from latentry.inference import em
 from latentry.inference.closed_form import packed
 from latentry.inference.closed_form.binary.arrangement import arranged
-from latentry.inference.closed_form.binary.families import Posterior
 from latentry.inference.closed_form.binary.form import BinaryForm
 from latentry.inference.closed_form.binary.prior import Grouped, Independent
 
@@ -30,13 +40,9 @@ if TYPE_CHECKING:
     from latentry.models.program import Program
 
 FAMILIES = ("factorized", "blocks", "lowrank", "exact")
-# The most features in `log_evidence`, in the family "exact", and in one group.
-MOST_SUMMED = 20
-MOST_EXACT = 14
-LARGEST_GROUP = 8
 
 
-class BinaryFeatures(BinaryPrediction, Views):
+class BinaryFeatures(BinaryPrediction, BinaryPosterior, Views):
     """Each row is an offset, plus the effects of the features that it has, plus noise.
 
     ``fit``, ``transform``, ``elbo``, ``impute`` and the other verbs take ``labels=``: a table of
@@ -142,7 +148,7 @@ class BinaryFeatures(BinaryPrediction, Views):
     def log_evidence(self, X: Any, per_row: bool = False, **side: Any) -> Any:
         """The exact log-likelihood in nats, by a sum over every ``z`` of at most 20 features."""
         self._check_fitted()
-        _check_size(self.n_components_, MOST_SUMMED, "log_evidence")
+        check_summable(self.n_components_, MOST_SUMMED, "log_evidence")
         values = self._table(X, **side).map(
             partial(_evidence, self._form(), self.params_, self.scaling_)
         )
@@ -158,7 +164,9 @@ class BinaryFeatures(BinaryPrediction, Views):
 
     @property
     def prior_(self) -> pd.Series:
-        return pd.Series(self._unlabelled().mean[:, 0], self._component_names(), name="prior")
+        return pd.Series(
+            self._form().unlabelled(self.params_).mean[:, 0], self._component_names(), name="prior"
+        )
 
     @property
     def error_rates_(self) -> pd.Series:
@@ -186,7 +194,7 @@ class BinaryFeatures(BinaryPrediction, Views):
     @property
     def n_parameters_(self) -> int:
         params, ties = self.params_, self._form().prior.ties(self.params_)
-        rates = np.count_nonzero((ties.total(params.counts) > 0) & (ties.low < ties.high))
+        rates = np.count_nonzero((ties.total(params.counts) > 0) & ties.learned)
         linear = params.loadings.size + len(params.mean) + len(np.unique(self._noise_groups()))
         return int(linear + rates + np.count_nonzero(params.coupling) // 2)
 
@@ -199,7 +207,7 @@ class BinaryFeatures(BinaryPrediction, Views):
         else:
             check_number("label_noise", self.label_noise, 0, 0.5)
         check_count("group_size", self.group_size)
-        _check_size(self.group_size, LARGEST_GROUP, "a group")
+        check_summable(self.group_size, LARGEST_GROUP, "a group")
         self._check_family()
 
     def _check_family(self) -> None:
@@ -225,7 +233,7 @@ class BinaryFeatures(BinaryPrediction, Views):
         if count < self.n_labels_:
             raise ValueError(f"n_components={count} is too few for {self.n_labels_} labels")
         if self.family == "exact":
-            _check_size(count, MOST_EXACT, "family='exact'")
+            check_summable(count, MOST_EXACT, "family='exact'")
         return count
 
     def _component_names(self) -> list[Any]:
@@ -257,14 +265,14 @@ class BinaryFeatures(BinaryPrediction, Views):
             raise TypeError(f"groups must be a list of lists of features, not {self.groups!r}")
         named = self.groups if isinstance(self.groups, Mapping) else dict(enumerate(self.groups))
         groups = parts(named, self._component_names(), "group", "feature")
-        _check_size(max(map(len, groups), default=0), LARGEST_GROUP, "a group")
+        check_summable(max(map(len, groups), default=0), LARGEST_GROUP, "a group")
         alone = set(range(self.n_components_)).difference(*groups)
         return tuple(sorted([*groups, *((k,) for k in alone)]))
 
     def _form(self) -> BinaryForm:
         self._check_family()
         if self.family == "exact":
-            _check_size(self.n_components_, MOST_EXACT, "family='exact'")
+            check_summable(self.n_components_, MOST_EXACT, "family='exact'")
         prior = (Grouped if self.prior == "grouped" else Independent)(self.label_noise)
         groups = self._given_groups(), self.group_size
         shape = self.n_components_, self._noise_groups()
@@ -325,21 +333,10 @@ class BinaryFeatures(BinaryPrediction, Views):
             size = f"{self.n_samples_} rows of {len(params.mean)} columns"
             warn(f"{size} cannot identify {len(names)} features", IdentificationWarning)
 
-    def _unlabelled(self) -> Posterior:
-        return self._form().before_data(self.params_, self.params_.logits[UNLABELLED, :, None])
-
     def _latent_covariance(self) -> Array:
-        return packed.unpack(self._unlabelled().covariance[:, 0])
+        return packed.unpack(self._form().unlabelled(self.params_).covariance[:, 0])
 
 
 def _evidence(form: BinaryForm, params: Binary, scaling: Scaling, raw: Array) -> Array:
     block = scaling.block(raw)
     return form.log_evidence(params, block) - scaling.log_volume(block.observed)
-
-
-def _check_size(n_features: int, most: int, what: str) -> None:
-    if n_features > most:
-        raise ValueError(
-            f"{what} sums over every state of its features, so it takes at most {most}, "
-            f"not {n_features}"
-        )

@@ -11,7 +11,15 @@ from torch import Tensor
 
 from latentry.core import Array, Block
 from latentry.data.devices import to_device, to_host
-from latentry.data.features import UNLABELLED, Binary, Groups, Ties, coupling_limit, singletons
+from latentry.data.features import (
+    UNLABELLED,
+    Binary,
+    Groups,
+    Ties,
+    coupling_limit,
+    pairs_within,
+    singletons,
+)
 from latentry.models.binary_distributions import (
     PinnedMixture,
     Tables,
@@ -152,18 +160,18 @@ class PriorSpace:
             0, ties.cells.ravel(), (ties.signs * params.logits).ravel()
         )
         self.low, self.high = ties.low.minimum(start), ties.high.maximum(start)
-        pairs = [
-            (j, k) for group in params.groups for j in group for k in group if grouped and j < k
-        ]
-        self.pairs = tuple(torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T)
+        self.pairs = to_device(pairs_within(params.groups if grouped else ()), "cpu")
         self.limit = coupling_limit(counts)
         self.start = {"logits": start, "coupling": params.coupling[self.pairs]}
 
     def bind(self, free: dict[str, Tensor]) -> dict[str, Tensor]:
-        logits = self.ties.signs * free["logits"].clamp(self.low, self.high)[self.ties.cells]
-        upper = logits.new_zeros(logits.shape[1], logits.shape[1])
-        upper = upper.index_put(self.pairs, free["coupling"].clamp(-self.limit, self.limit))
-        return {"logits": logits, "coupling": upper + upper.T}
+        logits = free["logits"].clamp(self.low, self.high)
+        return self.unbounded(logits, free["coupling"].clamp(-self.limit, self.limit))
+
+    def unbounded(self, logits: Tensor, coupling: Tensor) -> dict[str, Tensor]:
+        k = self.ties.cells.shape[1]
+        upper = logits.new_zeros(k, k).index_put(self.pairs, coupling)
+        return {"logits": self.ties.signs * logits[self.ties.cells], "coupling": upper + upper.T}
 
 
 def prior_logits(params: Binary, batch: Block) -> Tensor:

@@ -20,14 +20,19 @@ def arranged(params: Binary, rates: Array, reorder: bool = True) -> tuple[Binary
     those past the last label are in order of the variance that they explain.
     """
     turned = np.where(params.heeded, params.logits[YES] < params.logits[NO], rates > 0.5)
-    signs, order = np.where(turned, -1, 1), np.arange(len(rates))
+    order = np.arange(len(rates))
     if reorder:
         named = params.heeded | params.counts[[NO, YES]].any(axis=0)
         first = np.max(np.flatnonzero(named), initial=-1) + 1
         explained = (params.loadings**2 / params.noise[:, None]).sum(axis=0) * rates * (1 - rates)
         order[first:] = first + np.argsort(-explained[first:], kind="stable")
-    place = np.argsort(order)
-    moved = replace(
+    return rearranged(params, turned, order), turned
+
+
+def rearranged(params: Binary, turned: Array, order: Array) -> Binary:
+    """The same model, with ``1 - z`` for the ``turned`` features, and then in this ``order``."""
+    signs, place = np.where(turned, -1, 1), np.argsort(order)
+    return replace(
         params,
         loadings=(params.loadings * signs)[:, order],
         mean=params.mean + params.loadings @ turned,
@@ -35,7 +40,6 @@ def arranged(params: Binary, rates: Array, reorder: bool = True) -> tuple[Binary
         coupling=(params.coupling * signs * signs[:, None])[order][:, order],
         groups=tuple(sorted(tuple(sorted(place[list(g)].tolist())) for g in params.groups)),
     )
-    return moved, turned
 
 
 def discovered_groups(params: Binary, features: Array | None, most: int) -> Groups:

@@ -53,9 +53,9 @@ class Energy:
         """The logit of each feature, were the others at ``mean``."""
         return self.fields - packed.times(self.coupling, mean)
 
-    def bound(self, mean: Array) -> Array:
-        """Each row's ELBO under independent features, less the constant."""
-        return (mean * (self.fields + self.drive(mean)) / 2 + entropy(mean)).sum(axis=0)
+    def expected(self, mean: Array) -> Array:
+        """Its expectation under independent features, and its value where they are 0 or 1."""
+        return (mean * (self.fields + self.drive(mean))).sum(axis=0) / 2
 
     def given(self, group: Sequence[int], mean: Array) -> Energy:
         """The energy of a group of features, with the others at ``mean``."""
@@ -180,7 +180,6 @@ def log_partition(energy: Energy) -> Array:
         part = energy.take(rows)
         for outer in states(n_features - inner):
             z = np.repeat(np.append(np.zeros(inner), outer)[:, None], part.fields.shape[1], axis=1)
-            rest = (z * (part.fields + part.drive(z))).sum(axis=0) / 2
             within = normalized(part.given(range(inner), z).table())[1]
-            total[rows] = np.logaddexp(total[rows], rest + within)
+            total[rows] = np.logaddexp(total[rows], part.expected(z) + within)
     return total

@@ -123,6 +123,14 @@ class Factorized(Posterior):
         return (uniforms[:, :-1] < self.mean).astype(np.float64)
 
 
+class Certain(Factorized):
+    """Features taken at face value: even a half, which stands for a gap, adds no variance."""
+
+    @cached_property
+    def variance(self) -> Array:
+        return np.zeros_like(self.mean)
+
+
 @dataclass(frozen=True)
 class Blocks(Posterior):
     """Independent groups, each with a probability for every one of its states."""
@@ -159,6 +167,14 @@ class Blocks(Posterior):
     def entropy(self) -> Array:
         xp = namespace(self.mean)
         return -sum((table * xp.log(table)).sum(axis=0) for table in self.tables)
+
+    def bound(self, energy: Energy) -> Array:
+        """Each row's ELBO, less the constant."""
+        total = energy.expected(self.mean) + self.entropy
+        for group, table in zip(self.groups, self.tables, strict=True):
+            within = state_products(len(group)).T @ table - packed.outer(self.mean[list(group)])
+            total -= (within * packed.pack(energy.coupling[np.ix_(group, group)])).sum(axis=0)
+        return total
 
     def at(self, uniforms: Array) -> Array:
         z = np.empty((len(uniforms), *self.mean.shape))
@@ -201,7 +217,9 @@ class LowRank(Posterior):
         for start, pinned in zip(*state, strict=True):
             held = energy.fields + xp.astype(pinned, start.dtype) * 1e100
             parts.append(effort.ascend(Energy(held, energy.coupling), start))
-        weights = normalized(xp.stack([energy.bound(part) for part in parts]))[0]
+        weights = normalized(
+            xp.stack([energy.expected(p) + entropy(p).sum(axis=0) for p in parts])
+        )[0]
         return cls(weights, xp.stack(parts), pins)
 
     @cached_property

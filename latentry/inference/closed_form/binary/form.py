@@ -118,11 +118,17 @@ class BinaryForm(ClosedForm):
 
     def log_evidence(self, params: Binary, block: Block) -> Array:
         """Each row's exact ``log p(x | labels)``."""
-        logits = Marks.of(block, self.n_components, None).logits(params)
-        evidence = linear.evidence(params, block, linear.mask_of(block))
-        energy = Energy.of(*evidence, logits, params.coupling)
-        all_off = linear.row_t1(params, block, Factorized(np.zeros_like(energy.fields)))
-        return all_off + log_partition(energy) - log_normalizer(params, logits)
+        energy, constant = self._log_joint(params, block)
+        return constant + log_partition(energy)
+
+    def bound_from(self, params: Binary, block: Block, mean: Array) -> Array:
+        """Each row's ELBO by blocks, a few sweeps from a ``mean`` that is nearly right."""
+        energy, constant = self._log_joint(params, block)
+        return constant + Blocks.fit(params.groups, energy, mean, STEP).bound(energy)
+
+    def unlabelled(self, params: Binary) -> Posterior:
+        """The prior of a row with no labels."""
+        return self.before_data(params, params.logits[UNLABELLED, :, None])
 
     def before_data(self, params: Binary, logits: Array) -> Posterior:
         """The prior of rows with these (K, n) logits."""
@@ -131,7 +137,7 @@ class BinaryForm(ClosedForm):
         return Blocks.swept(params.groups, Energy(logits, -params.coupling[..., None]), logits * 0)
 
     def draw_latents(self, params: Binary, n_rows: int, rng: np.random.Generator) -> Array:
-        prior = self.before_data(params, params.logits[UNLABELLED, :, None])
+        prior = self.unlabelled(params)
         return prior.at(rng.random((n_rows, self.n_components + 1, 1)))[..., 0]
 
     def pack(self, params: Binary) -> Array:
@@ -163,6 +169,16 @@ class BinaryForm(ClosedForm):
     def marks(self, params: Binary, block: Block) -> Marks:
         groups = params.groups if isinstance(self.prior, Grouped) else None
         return Marks.of(block, self.n_components, groups)
+
+    def _log_joint(self, params: Binary, block: Block) -> tuple[Energy, Array]:
+        """The energy, and the constant that it leaves out."""
+        logits = Marks.of(block, self.n_components, None).logits(params)
+        evidence = linear.evidence(params, block, linear.mask_of(block))
+        energy = Energy.of(*evidence, logits, params.coupling)
+        # One row of features and loadings serves, as every feature is off.
+        nothing = replace(params, loadings=params.loadings[:, :1])
+        all_off = linear.row_t1(nothing, block, Factorized(np.zeros((1, 1))))
+        return energy, all_off - log_normalizer(params, logits)
 
     def _posterior(
         self, params: Binary, block: Block, mask: Array, marks: Marks, last: Any, effort: Effort

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import combinations
 
 import numpy as np
 from scipy.optimize import Bounds, minimize
@@ -19,7 +18,7 @@ from latentry.data.features import (
     Groups,
     Ties,
     coupling_limit,
-    singletons,
+    pairs_within,
     states,
 )
 from latentry.inference.closed_form import packed
@@ -83,6 +82,11 @@ class Tally(Additive):
     on: Array  # (3, K) the sum of q over them
     patterns: Array
 
+    def tied(self, ties: Ties) -> tuple[Array, Array]:
+        """For each free logit, the rows that speak for it, and all the rows that it governs."""
+        on = np.where(ties.signs > 0, self.on, self.counts - self.on)
+        return ties.total(on), ties.total(self.counts)
+
     @property
     def rates(self) -> Array:
         """The mean of ``q`` over all rows."""
@@ -103,8 +107,9 @@ def prior_energy(params: Binary, logits: Array, group: tuple[int, ...]) -> Energ
 
 def log_normalizer(params: Binary, logits: Array) -> Array:
     """For each column of (K, n) ``logits``."""
-    groups = params.groups if params.coupling.any() else singletons(len(logits))
-    tables = (prior_energy(params, logits[list(group)], group).table() for group in groups)
+    if not params.coupling.any():
+        return (logits.clip(min=0) + np.log1p(np.exp(-np.abs(logits)))).sum(axis=0)
+    tables = (prior_energy(params, logits[list(g)], g).table() for g in params.groups)
     return sum(normalized(table)[1] for table in tables)
 
 
@@ -117,6 +122,10 @@ class Independent:
     def ties(self, params: Binary) -> Ties:
         return Ties.of(params.counts, params.heeded, self.label_noise)
 
+    def expected(self, params: Binary, marks: Marks) -> Tally:
+        """The tally of rows that have these labels and no data."""
+        return Tally(marks.counts, marks.counts * expit(params.logits), marks.patterns)
+
     def t2(self, params: Binary, tally: Tally, second: Array) -> float:
         """``second`` is the sum of ``E[z z']``."""
         off = tally.counts - tally.on
@@ -126,16 +135,19 @@ class Independent:
     def m_step(self, params: Binary, tally: Tally, second: Array) -> Binary:
         params = replace(params, counts=tally.counts)
         ties = self.ties(params)
-        seen = ties.total(tally.counts)
-        on = ties.total(np.where(ties.signs > 0, tally.on, tally.counts - tally.on))
+        on, seen = tally.tied(ties)
         best = logit(np.clip(on / np.where(seen > 0, seen, 1), 0, 1))
         free = np.where(seen > 0, np.clip(best, ties.low, ties.high), ties.free(params.logits))
-        return _with_base_rates(replace(params, logits=ties.logits(free)), tally)
+        return with_base_rates(replace(params, logits=ties.logits(free)), tally)
 
 
 @dataclass(frozen=True)
 class Grouped(Independent):
     """Each pair of features in a group also has a learned log odds ratio."""
+
+    def expected(self, params: Binary, marks: Marks) -> Tally:
+        empty = Tally(marks.counts, 0 * marks.counts, marks.patterns)
+        return replace(empty, on=-_with_gradient(params, empty, 0 * params.coupling)[1])
 
     def t2(self, params: Binary, tally: Tally, second: Array) -> float:
         return _with_gradient(params, tally, second)[0]
@@ -144,8 +156,7 @@ class Grouped(Independent):
         """T2 is concave, and L-BFGS-B only climbs from where it starts."""
         params = replace(params, counts=tally.counts)
         ties, n_rows = self.ties(params), tally.counts[:, 0].sum()
-        pairs = [pair for group in params.groups for pair in combinations(group, 2)]
-        first, other = np.array(pairs, dtype=np.intp).reshape(-1, 2).T
+        first, other = pairs_within(params.groups)
 
         def at(vector: Array) -> Binary:
             coupling = np.zeros_like(params.coupling)
@@ -157,12 +168,12 @@ class Grouped(Independent):
             slope = np.append(ties.total(ties.signs * by_logit), by_pair[first, other])
             return -t2 / n_rows, -slope / n_rows
 
-        limit = np.full(len(pairs), coupling_limit(tally.counts))
+        limit = np.full(len(first), coupling_limit(tally.counts))
         start = np.append(ties.free(params.logits), params.coupling[first, other])
         bounds = Bounds(np.append(ties.low, -limit), np.append(ties.high, limit))
         options = {"maxiter": 100, "maxcor": 30, "ftol": 1e-12, "gtol": 1e-7}
         best = minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
-        return _with_base_rates(at(best.x), tally)
+        return with_base_rates(at(best.x), tally)
 
 
 def _with_gradient(params: Binary, tally: Tally, second: Array) -> tuple[float, Array, Array]:
@@ -181,15 +192,13 @@ def _with_gradient(params: Binary, tally: Tally, second: Array) -> tuple[float, 
     return float(t2), by_logit, by_pair
 
 
-def _with_base_rates(params: Binary, tally: Tally) -> Binary:
+def with_base_rates(params: Binary, tally: Tally) -> Binary:
     """Where every row has a label, a row without one gets the prior with the label summed out."""
     logits, known = params.logits.copy(), params.heeded & (tally.counts[UNLABELLED] == 0)
-    rates, counts = expit(logits[:2, known]), tally.counts[:2, known]
-    off = np.maximum(counts - tally.on[:2, known], 0) if params.coupling.any() else None
-    if off is None:
-        base = logit((rates * counts).sum(axis=0) / counts.sum(axis=0))
-    else:
-        off += 1e-9
-        base = np.log((np.exp(logits[:2, known]) * off).sum(axis=0) / off.sum(axis=0))
+    counts, given = tally.counts[:2, known], logits[:2, known]
+    # Odds average over the labels of the rows in which the feature is off.
+    off = counts - tally.on[:2, known] if params.coupling.any() else counts * expit(-given)
+    off = off.clip(min=1e-200)
+    base = np.log((np.exp(given) * off).sum(axis=0) / off.sum(axis=0))
     logits[UNLABELLED, known] = np.clip(base, -20, 20)
     return replace(params, logits=logits)

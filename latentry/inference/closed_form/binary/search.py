@@ -16,7 +16,7 @@ from latentry.data.rows import OneBlock
 from latentry.inference import em
 from latentry.inference.closed_form import linear
 from latentry.inference.closed_form.binary.energy import entropy
-from latentry.inference.closed_form.binary.families import Factorized
+from latentry.inference.closed_form.binary.families import Certain
 from latentry.inference.closed_form.binary.prior import Marks
 from latentry.inference.closed_form.binary.unmixing import unmix
 
@@ -28,14 +28,6 @@ TRIAL = Settings(max_iter=15, tol=2e-3)
 WORTHWHILE = 5e-3
 # In standard errors: two features, or a feature and a label, are related beyond this.
 RELATED = 4.0
-
-
-class Certain(Factorized):
-    """Features taken at face value, so that a half stands for a gap and adds no variance."""
-
-    @cached_property
-    def variance(self) -> Array:
-        return np.zeros_like(self.mean)
 
 
 @dataclass(frozen=True)
