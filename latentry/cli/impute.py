@@ -12,6 +12,7 @@ from latentry.cli.common import Reply, command
 from latentry.cli.options import Source
 
 MOST_COPIES = 1000
+SAMPLE_CELLS = 5_000_000  # of a streamed file, to fit on
 
 
 @command
@@ -41,6 +42,7 @@ def impute(
 ) -> Reply:
     """Fill the gaps of a table, and keep everything else as it was typed."""
     from latentry.data.atomic import atomic_path
+    from latentry.data.files import is_large
     from latentry.data.writing import check_target, write_draft
 
     if not 0 <= m <= MOST_COPIES:
@@ -51,11 +53,11 @@ def impute(
     tags = ["lower", "upper"] * (interval is not None)
     tags += [str(number).zfill(max(len(str(m)), 2)) for number in range(1, m + 1)]
     paths = [output, *(_tagged(output, tag) for tag in tags)]
-    table = source.open()
+    table = source.open(stream=is_large(source.file) and not m)
     for path in paths:
         check_target(table, path, overwrite_input and path == output)
-    X = table.frame()
-    if empty := X.columns[X.isna().all()].tolist():
+    X, counts, n_rows = _rows_to_fit(table, seed)
+    if empty := X.columns[counts == n_rows].tolist():
         raise ValueError(
             f"nothing is observed in column {', '.join(map(repr, empty))}; "
             "choose the columns to fill with --columns"
@@ -63,31 +65,51 @@ def impute(
     imputer.fit(X)
     diagnosis = latentry.diagnose(imputer, X, level=interval or 0.9) if diagnose else None
     with ExitStack() as drafts:  # no file appears until all are written
-        for path, filled in zip(paths, _fillings(imputer, X, interval, m), strict=True):
-            write_draft(table, drafts.enter_context(atomic_path(path)), [(X, filled)])
-    counts = X.isna().sum()
-    lines = [
-        f"Filled {counts.sum():,} of {X.size:,} cells, in {len(X):,} rows and "
-        f"{X.shape[1]:,} columns: {output}"
-    ]
+        for path, pairs in zip(paths, _fillings(imputer, table, X, interval, m), strict=True):
+            write_draft(table, drafts.enter_context(atomic_path(path)), pairs)
+    size = f"{n_rows * X.shape[1]:,} cells, in {n_rows:,} rows and {X.shape[1]:,} columns"
+    lines = [f"Filled {counts.sum():,} of {size}: {output}"]
     if interval is not None:
         lines.append(f"{100 * interval:g}% intervals: {paths[1]} and {paths[2]}")
     if m:
         lines.append(f"Random copies, to analyse one by one and pool: {paths[-m]} to {paths[-1]}")
-    data = {"output": output, "files": paths, "rows": len(X), "filled": int(counts.sum())}
-    data |= {"filled_by_column": counts, "not_modelled": X.attrs["not_modelled"]}
+    data = {"output": output, "files": paths, "rows": n_rows, "filled": int(counts.sum())}
+    data |= {"filled_by_column": counts, "not_modelled": table.not_modelled}
     if diagnosis is not None:
         lines.append(f"\n{diagnosis}")
         data["diagnosis"] = diagnosis.table
     return Reply("\n".join(lines), data)
 
 
-def _fillings(imputer: Any, X: Any, interval: float | None, m: int) -> Iterator[Any]:
-    yield imputer.impute(X)
-    if interval is not None:
-        yield from imputer.impute_interval(X, interval)
+def _rows_to_fit(table: Any, seed: int) -> tuple[Any, Any, int]:
+    """All rows, or a sample of a streamed file's; also each column's gaps, and the row count."""
+    import numpy as np
+    import pandas as pd
+
+    if not (table.stream and table.modelled):
+        X = table.frame()
+        return X, X.isna().sum(), len(X)
+    rng, size = np.random.default_rng(seed), max(SAMPLE_CELLS // len(table.modelled), 1000)
+    sample, keys, counts, n_rows = None, np.empty(0), 0, 0
+    for block in table.blocks():
+        counts, n_rows = counts + block.isna().sum(), n_rows + len(block)
+        # The rows with the least keys stay. A column's first few cells always do.
+        seen = block.notna()
+        first = (seen & (n_rows - counts - seen.sum() + seen.cumsum() <= 20)).any(axis=1)
+        keys = np.append(keys, rng.random(len(block)) - first)
+        kept = np.sort(np.argpartition(keys, min(size, len(keys)) - 1)[:size])
+        sample, keys = pd.concat([sample, block]).iloc[kept], keys[kept]
+    return sample, counts, n_rows
+
+
+def _fillings(imputer: Any, table: Any, X: Any, interval: float | None, m: int) -> Iterator[Any]:
+    """For each file to write, the blocks of rows, each with its filled copy."""
+    blocks = table.blocks if table.stream else lambda: [X]
+    yield ((block, imputer.impute(block)) for block in blocks())
+    for end in range(2 * (interval is not None)):
+        yield ((block, imputer.impute_interval(block, interval)[end]) for block in blocks())
     if m:
-        yield from imputer.iter_multiple(X, m)
+        yield from ([(X, copy)] for copy in imputer.iter_multiple(X, m))
 
 
 def _tagged(path: Path, tag: str) -> Path:

@@ -124,6 +124,12 @@ def _plain_numbers(column: Array, decimal: str) -> Array | None:
         return None
 
 
+def is_plain(column: Array, decimal: str, missing: Sequence[str]) -> bool:
+    """Whether a text column holds some numbers, with nothing about them, and otherwise gaps."""
+    typed = without_gaps(column, missing).drop_null()
+    return len(typed) > 0 and _plain_numbers(typed, decimal) is not None
+
+
 def _spelt_numbers(column: Array, decimal: str) -> Array:
     """Numbers with thousands marks, currency or percent signs, or brackets for a minus."""
     stray = pc.index(pc.match_substring_regex(column, _NUMBER[decimal]), False).as_py()
@@ -175,6 +181,8 @@ def why_not_modelled(column: Array, name: str, first: bool, missing: Sequence[st
         return "date"
     if is_text(column):
         column = without_gaps(column, missing)
+    elif pa.types.is_floating(column.type) and _has_fraction(column[:100]):
+        return None
     elif not _is_numeric(column.type):
         return "text"
     typed = column.drop_null()
@@ -200,6 +208,10 @@ def why_not_modelled(column: Array, name: str, first: bool, missing: Sequence[st
         return "identifier"
     counts = len(values) >= COUNTER_ROWS and (np.diff(values) == 1).all()
     return "identifier" if counts and (first or values[0] in (0, 1)) else None
+
+
+def _has_fraction(numbers: Array) -> bool:
+    return any(value is not None and value % 1 > 0 for value in numbers.to_pylist())
 
 
 def _is_numeric(kind: pa.DataType) -> bool:

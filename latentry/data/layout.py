@@ -219,10 +219,14 @@ def table_end(table: pa.Table) -> int:
     return int(end)
 
 
+def is_summary(label: object) -> bool:
+    return _SUMMARY.fullmatch(str(label).strip()) is not None
+
+
 def without_summary(table: pa.Table) -> pa.Table:
     """Leave out a last row of totals, which is no observation."""
     label = (table[0][-1].as_py() or "").strip() if len(table) > 2 else ""
-    if not _SUMMARY.fullmatch(label) or pc.index(table[0], label).as_py() < len(table) - 1:
+    if not is_summary(label) or pc.index(table[0], label).as_py() < len(table) - 1:
         return table
     warn(f"the last row, {label!r}, sums up the others and is not modelled", DataWarning)
     return table[: table_end(table[:-1])]

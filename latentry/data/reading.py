@@ -2,38 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
 
 from latentry.core import Array, DataWarning, listing, warn
 from latentry.data import cells
-from latentry.data.layout import (
-    Layout,
-    Record,
-    find_csv_layout,
-    find_layout,
-    lines_of,
-    split_records,
-    table_end,
-    unique_names,
-    without_summary,
-)
-from latentry.data.threads import in_parallel
-from latentry.data.workbook import read_sheet
+from latentry.data.grids import BLOCK_BYTES, Grid
 
-MAX_BYTES = 4 << 30  # of a file that is read whole
-BLOCK_BYTES = 16 << 20
+MAX_BYTES = 4 << 30  # of a table that is read whole
+STREAM_BYTES = 16 << 20  # held at a time of one that is not
 SAMPLE_CELLS = 50_000
 
 
@@ -76,16 +59,7 @@ def read_table(
     return TableFile(path, columns=columns, missing=missing, **options).frame()
 
 
-def file_kind(path: Path) -> str:
-    """Say "workbook", "parquet" or "text", by the suffix."""
-    suffix = path.suffix.lower()
-    if suffix in (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".dta", ".zip"):
-        raise ValueError(f"{suffix} files are not supported; use .xlsx, .csv or .parquet")
-    kinds = {".xlsx": "workbook", ".xlsm": "workbook", ".parquet": "parquet", ".pq": "parquet"}
-    return kinds.get(suffix, "text")
-
-
-class TableFile:
+class TableFile(Grid):
     """A table in a file, with the options of :func:`read_table`.
 
     With ``stream=True`` only a block of rows is in memory at a time, and the first block
@@ -112,31 +86,32 @@ class TableFile:
         sheet: str | None = None,
         stream: bool = False,
     ) -> None:
-        self.path, self.stream = Path(path).expanduser(), stream
-        self.kind, self.sheet = file_kind(self.path), sheet
-        self.encoding = _codec(encoding)
+        super().__init__(path, encoding, header, sheet)
+        self.stream = stream
         codes = [] if missing is None else [missing] if np.isscalar(missing) else missing
         self.missing = [str(code).strip() for code in codes]
         if decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
-        self._check_file()
-        self.layout = self._find_layout(header)
-        self.names = unique_names(self.layout.header)
         if header is None and not self.layout.has_header:
             warn(
                 f"{self.path.name} starts with numbers, so it is read without a header; "
                 "if they are names, give --header 1",
                 DataWarning,
             )
-        batches = self._batches()
-        head = list(islice(batches, 1 if stream else None))
-        if not head:
-            raise ValueError(f"{self.path.name} has no rows of data")
-        self._head = pa.concat_tables(head)
-        self.schema = self._head.schema
-        self.not_modelled = self._set_aside([columns] if isinstance(columns, str) else columns)
-        self.modelled = [name for name in self.names if name not in self.not_modelled]
-        self.decimal = decimal or self._find_decimal()
+        if not stream:
+            self._check_size(self.path.stat().st_size)
+        chosen = [columns] if isinstance(columns, str) else columns
+        self._plain: list[str] = []
+        if self.kind == "text" and len(self.names) > 1 and self.path.stat().st_size > BLOCK_BYTES:
+            self._survey(next(self.batches(), None), chosen, decimal)
+            self._plain = [
+                n
+                for n in self.modelled
+                if cells.is_plain(self._head[n], self.decimal, self.missing)
+            ]
+        if self._plain:
+            decimal = self.decimal
+        self._survey(next(self._tables(), None) if stream else self._whole(), chosen, decimal)
 
     def frame(self) -> pd.DataFrame:
         """The modelled columns of every row."""
@@ -154,120 +129,55 @@ class TableFile:
         for table in self.tables():
             index = pd.RangeIndex(start, start + len(table))
             values = np.empty((len(self.modelled), len(table)))
-            jobs = [(table[name], name, start) for name in self.modelled]
-            for j, numbers in enumerate(in_parallel(lambda job: self._numbers(*job), jobs)):
-                values[j] = numbers
+            for j, name in enumerate(self.modelled):
+                values[j] = self._numbers(table[name], name, start)
             yield pd.DataFrame(values.T, index, self.modelled, copy=False)
             start += len(table)
 
     def tables(self) -> Iterator[pa.Table]:
-        """Every column as it is stored, a block of rows at a time: text, except in Parquet."""
-        return self._batches() if self.stream else iter([self._head])
+        """Every column as it is stored, a block of rows at a time: text, except in Parquet.
+
+        In a large text file, the columns of plain numbers are floats already.
+        """
+        return self._tables() if self.stream else iter([self._head])
 
     def spelling(self, name: str) -> cells.Spelling:
         return cells.find_spelling(self._head[name], self.decimal, self.missing)
 
-    def records(self) -> Iterator[Record]:
-        """Every row of a text file or a sheet, with the title, the header and blank lines."""
-        if self.layout.separator is None:
-            return iter(self._sheet_rows)
-        return split_records(lines_of(self.path, self.encoding), self.layout.separator)
-
-    def holds_data(self, record: Record) -> bool:
-        return record.line >= self.layout.first_line and (
-            self.kind == "workbook" or not record.is_blank_line
-        )
-
-    def _check_file(self) -> None:
-        if not self.path.exists():
-            raise FileNotFoundError(f"there is no file {self.path}")
-        if not self.path.is_file():
-            raise ValueError(f"{self.path} is not a regular file")
-        if self.sheet is not None and self.kind != "workbook":
-            raise ValueError(f"{self.path.name} is not a workbook, so it has no sheets")
-        if not self.stream:
-            _check_size(self.path, self.path.stat().st_size)
-
-    def _find_layout(self, header: int | None) -> Layout:
-        if self.kind == "text":
-            return find_csv_layout(self.path, self.encoding, header)
-        if self.kind == "workbook":
-            self.sheet, self._sheet_rows = read_sheet(self.path, self.sheet)
-            return find_layout(self._sheet_rows, header)
-        return Layout(tuple(self._parquet().schema_arrow.names), 0)
-
-    def _parquet(self) -> Any:
-        try:
-            return pyarrow.parquet.ParquetFile(self.path)
-        except pa.ArrowInvalid as error:
-            raise ValueError(f"{self.path.name} is not a readable Parquet file: {error}") from error
-
     def _batches(self) -> Iterator[pa.Table]:
-        size = 0
-        for table in self._parquet_batches() if self.kind == "parquet" else self._text_batches():
-            size += table.nbytes
-            if not self.stream:
-                _check_size(self.path, size // 4)  # a compressed file is larger than it looks
-            if len(table):
-                yield table
+        if not self._plain:
+            return self.batches()
+        return self.parsed_batches(self._plain, self.decimal, {*cells.BLANKS, *self.missing})
 
-    def _parquet_batches(self) -> Iterator[pa.Table]:
-        with self._parquet() as file:
-            for batch in file.iter_batches(max(BLOCK_BYTES // (8 * len(self.names)), 1)):
-                yield pa.table(batch.columns, self.names, metadata=file.schema_arrow.metadata)
+    def _tables(self) -> Iterator[pa.Table]:
+        return _joined(self._batches(), STREAM_BYTES)
 
-    def _text_batches(self) -> Iterator[pa.Table]:
-        """The rows, less the empty ones and the notes that end the file."""
-        held = None
-        for table in self._split_batches():
-            if held is not None:
-                end = max(table_end(held) - 1, 0)  # the rest may yet prove to be a footer
-                yield held[:end]
-                table = pa.concat_tables([held[end:], table])
-            held = table
-        if held is not None:
-            yield without_summary(held[: table_end(held)])
+    def _whole(self) -> pa.Table | None:
+        tables, size = list[pa.Table](), 0
+        for table in self._batches():
+            if tables and table.schema != tables[0].schema:
+                self._plain = []
+                return self._whole()
+            tables.append(table)
+            size += table.get_total_buffer_size()
+            self._check_size(size // 4)  # a compressed file is larger than it looks
+        return pa.concat_tables(tables) if tables else None
 
-    def _split_batches(self) -> Iterator[pa.Table]:
-        """Arrow splits the rows while all have a cell per column; Python takes over from there."""
-        done = 0
-        if self.kind == "text" and len(self.names) > 1:
-            with suppress(pa.ArrowInvalid, UnicodeError):
-                for batch in self._arrow_reader():
-                    if len(batch) and {"\r", "\n"} & set(batch[-1][-1].as_py()):
-                        break  # perhaps an open quotation, which Arrow lets run to the end
-                    yield pa.Table.from_batches([batch])
-                    done += len(batch)
-                else:
-                    return
-        rows = islice(filter(self.holds_data, self.records()), done, None)
-        while block := list(islice(rows, max(BLOCK_BYTES // (64 * len(self.names)), 1))):
-            columns = zip(*map(self._padded, block), strict=True)
-            yield pa.table([pa.array(column, pa.string()) for column in columns], self.names)
-
-    def _arrow_reader(self) -> Iterable[pa.RecordBatch]:
-        return pyarrow.csv.open_csv(
-            self.path,
-            pyarrow.csv.ReadOptions(
-                column_names=self.names,
-                skip_rows=self.layout.first_line - 1,
-                encoding=self.encoding,
-                block_size=BLOCK_BYTES,
-            ),
-            pyarrow.csv.ParseOptions(delimiter=self.layout.separator, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.names, pa.string())),
-        )
-
-    def _padded(self, record: Record) -> Sequence[str | None]:
-        width = len(self.names)
-        if len(record.cells) == width:
-            return record.cells
-        if "".join(record.cells[width:]).strip():
+    def _check_size(self, size: int) -> None:
+        if size > MAX_BYTES:
             raise ValueError(
-                f"line {record.line} of {self.path.name} has {len(record.cells)} cells and the "
-                f"header has {width}; a cell with {self.layout.separator!r} in it needs quotes"
+                f"{self.path.name} is over {MAX_BYTES / 2**30:g} GB, too large to read whole; "
+                "pass its path to a model's fit, which reads it in blocks"
             )
-        return [*record.cells[:width], *[None] * (width - len(record.cells))]
+
+    def _survey(self, head: Any, chosen: Sequence[str] | None, decimal: str | None) -> None:
+        """Decide from ``head`` which columns are modelled, and how their numbers are spelt."""
+        if head is None:
+            raise ValueError(f"{self.path.name} has no rows of data")
+        self._head, self.schema = head, head.schema
+        self.not_modelled = self._set_aside(chosen)
+        self.modelled = [name for name in self.names if name not in self.not_modelled]
+        self.decimal: str = decimal or self._find_decimal()
 
     def _set_aside(self, chosen: Sequence[str] | None) -> dict[str, str]:
         if chosen is not None:
@@ -287,7 +197,7 @@ class TableFile:
             first = not any(labels[:j])
             return cells.why_not_modelled(self._head[j], labels[j], first, self.missing)
 
-        reasons = list(in_parallel(reason, range(len(self.names))))
+        reasons = map(reason, range(len(self.names)))
         return {name: why for name, why in zip(self.names, reasons, strict=True) if why}
 
     def _find_decimal(self) -> str:
@@ -304,33 +214,21 @@ class TableFile:
             return cells.to_numbers(column, self.decimal, self.missing)
         except cells.StrayCell as stray:
             raise ValueError(
-                f"{self._place(start + stray.row)}, column {name!r}: {stray}. Correct it, name "
+                f"{self.place(start + stray.row)}, column {name!r}: {stray}. Correct it, name "
                 "it with --missing, or leave the column out with --columns"
             ) from None
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
             raise ValueError(f"column {name!r} holds {column.type}, not numbers") from None
 
-    def _place(self, row: int) -> str:
-        if self.kind == "parquet":
-            return f"{self.path.name}, row {row + 1}"
-        line = next(islice(filter(self.holds_data, self.records()), row, None)).line
-        if self.kind == "workbook":
-            return f"{self.path.name}, sheet {self.sheet!r}, row {line}"
-        return f"{self.path.name}, line {line} (data row {row + 1})"
 
-
-def _codec(encoding: str | None) -> str:
-    try:
-        name = codecs.lookup(encoding or "utf-8").name
-        "".encode(name)
-    except LookupError:
-        raise ValueError(f"unknown encoding {encoding!r}") from None
-    return name.removesuffix("-sig")  # the mark is kept with the first line, to be written back
-
-
-def _check_size(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise ValueError(
-            f"{path.name} is over {MAX_BYTES / 2**30:g} GB, too large to read whole; "
-            "pass its path to a model's fit, which reads it in blocks"
-        )
+def _joined(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """Runs of tables of one schema, each of at least ``size`` bytes where there are so many."""
+    run, held = list[pa.Table](), 0
+    for table in tables:
+        if run and (held >= size or table.schema != run[0].schema):
+            yield pa.concat_tables(run)
+            run, held = [], 0
+        run.append(table)
+        held += table.get_total_buffer_size()
+    if run:
+        yield pa.concat_tables(run)

@@ -21,8 +21,9 @@ import pyarrow.parquet
 from latentry.core import Array
 from latentry.data import cells
 from latentry.data.atomic import atomic_path
+from latentry.data.grids import file_kind
 from latentry.data.layout import Record
-from latentry.data.reading import TableFile, file_kind
+from latentry.data.reading import TableFile
 from latentry.data.workbook import MAX_SHEET_CELLS, has_saved_value, open_workbook, put
 
 SIGNIFICANT_DIGITS = 6

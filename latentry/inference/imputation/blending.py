@@ -16,6 +16,8 @@ SCORES = np.linspace(-4, 4, 41)
 # A quantile counts as known once about this many errors lie beyond it.
 TAIL_CELLS = 2.0
 PRIOR_DOF = 6
+# A gain is clear at this many standard errors.
+CLEAR = 3.0
 
 
 def blend_weights(errors: Array, columns: Array, n_columns: int) -> Array:
@@ -78,13 +80,16 @@ def log_scores(errors: Array, variances: Array) -> Array:
     return -(np.log(variances) + (PRIOR_DOF + 1) * np.log1p(errors**2 / variances / PRIOR_DOF)) / 2
 
 
-def clearly_best(scores: Array) -> int:
-    """The first model, unless a later one has clearly higher scores on the same cells."""
-    best, n_cells = 0, scores.shape[1]
-    for rival in range(1, len(scores) if n_cells > 10 else 0):
-        gains = scores[rival] - scores[best]
-        if gains.mean() > 2.5 * gains.std() / np.sqrt(n_cells):
-            best = rival
+def clearly_best(scores: Array, weights: Array) -> int:
+    """The first model, unless a later one has clearly higher scores on the same weighted cells."""
+    best = 0
+    if np.count_nonzero(weights) > 10:
+        weights = weights / weights.sum()
+        for rival in range(1, len(scores)):
+            gains = scores[rival] - scores[best]
+            gain = weights @ gains
+            if gain > CLEAR * np.linalg.norm(weights * (gains - gain)):
+                best = rival
     return best
 
 

@@ -18,11 +18,12 @@ from latentry.data.threads import in_parallel
 from latentry.inference.imputation import blending, bootstrap
 from latentry.inference.imputation.factors import Factors
 from latentry.inference.imputation.mixture import Mixture
-from latentry.inference.imputation.plan import Plan, hidden_cells
+from latentry.inference.imputation.plan import Plan, hidden_cells, trial_rows
 from latentry.inference.imputation.warping import Warp
 
 # In sampling variances: how near its end a fit must be for means, and for a bootstrap's draw.
 FIT_TOL, DRAW_TOL = 0.05, 0.003
+FIT_ROWS = 2000  # means gain nothing from more precision than so many rows give
 DRAW_STEPS, MIXTURE_DRAW_STEPS = 30, 2
 DRAW_BATCH = 20
 # A model with less than this mean weight is dropped.
@@ -119,15 +120,17 @@ def fit(
     rows: Array, max_iter: int, rng: np.random.Generator, report: Callable[[str], None]
 ) -> Ensemble:
     plan, warp = Plan.of(rows), Warp.of(rows)
-    views, folds = _views(rows, warp), hidden_cells(rows, plan.n_folds, rng)
+    views, tried = _views(rows, warp), trial_rows(rows, rng)
+    trial_views = [view[tried] for view in views]
+    folds = hidden_cells(trial_views[0], plan.n_folds, rng)
     report("trying models on hidden cells")
 
     def try_fold(job: tuple[Array, np.random.Generator]) -> list[Trial]:
-        return _Fold(views, warp, job[0], plan, max_iter).trials(job[1])
+        return _Fold(trial_views, warp, job[0], plan, max_iter).trials(job[1])
 
     trials = list(zip(*map(try_fold, zip(folds, rng.spawn(len(folds)), strict=True)), strict=True))
     cells = np.concatenate(folds)
-    truth, columns, n_columns = rows.take(cells), cells % rows.shape[1], rows.shape[1]
+    truth, columns, n_columns = trial_views[0].take(cells), cells % rows.shape[1], rows.shape[1]
     means, variances, errors, log_scores = (
         np.array([np.concatenate([getattr(trial, field) for trial in kind]) for kind in trials])
         for field in ("mean", "variance", "error", "log_score")
@@ -139,13 +142,15 @@ def fit(
         weights[useful] = blending.blend_weights(means[useful] - truth, columns, n_columns)
     mean, variance = blending.blend(weights[:, columns], means, variances)
     quantiles = blending.error_quantiles((truth - mean) / np.sqrt(variance), columns, n_columns)
-    sampler = blending.clearly_best(log_scores)
+    # Draws come from the plainest model that will do for the columns that have gaps.
+    n_gaps = np.isnan(rows).sum(axis=0)
+    sampler = blending.clearly_best(log_scores, n_gaps[columns] + (not n_gaps.any()))
     useful[[*range(len(views)), sampler]] = True  # the plain models judge anomalies
 
     def finish(kind: tuple[Trial, ...]) -> tuple[Member, int, bool]:
         member = Member(kind[0].warped, [trial.model for trial in kind])
         models, most = (member.models, 1) if member.is_mixture else (member.models[:1], max_iter)
-        fits = [model.refit(views[member.warped], most, FIT_TOL) for model in models]
+        fits = [model.refit(views[member.warped], most, FIT_TOL, FIT_ROWS) for model in models]
         models, counts, settled = zip(*fits, strict=True)
         return replace(member, models=list(models)), kind[0].n_iter + counts[0], all(settled)
 
@@ -201,7 +206,7 @@ class _Fold:
 
     def _single(self, warped: bool) -> tuple[Trial, Callable[..., Mixture]]:
         rows = self.views[warped]
-        model, n_iter, _ = Mixture.single(rows).refit(rows, self.max_iter, FIT_TOL)
+        model, n_iter, _ = Mixture.single(rows).refit(rows, self.max_iter, FIT_TOL, FIT_ROWS)
         mean, variance = model.moments(rows)
         filled = rows.copy()
         filled.put(np.flatnonzero(self.gaps), mean)
@@ -212,7 +217,7 @@ class _Fold:
     def _factors(self, warped: bool, rng: np.random.Generator) -> Trial:
         rows = self.views[warped]
         start = Factors.start(rows, self.plan.n_factors, rng)
-        model, n_iter, _ = start.refit(rows, self.max_iter, FIT_TOL)
+        model, n_iter, _ = start.refit(rows, self.max_iter, FIT_TOL, FIT_ROWS)
         return self._judge(warped, model, n_iter)
 
     def _mixture(

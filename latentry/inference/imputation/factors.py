@@ -27,8 +27,10 @@ class Factors:
     def start(cls, rows: Array, n_components: int, rng: np.random.Generator) -> Factors:
         return cls(ShrunkGaussian(n_components).initialize(_blocks(rows, n_components), rng))
 
-    def refit(self, rows: Array, most: int, tol: float = 0.0) -> tuple[Factors, int, bool]:
-        settings = Settings(most, NATS_PER_COLUMN * tol * rows.shape[1] / len(rows))
+    def refit(
+        self, rows: Array, most: int, tol: float = 0.0, enough: float = np.inf
+    ) -> tuple[Factors, int, bool]:
+        settings = Settings(most, NATS_PER_COLUMN * tol * rows.shape[1] / min(len(rows), enough))
         blocks = _blocks(rows, self._form.n_components, keep=True)
         run = em.climb(self._form, blocks, self.params, settings)
         return Factors(_pruned(run.params)), len(run.history), run.converged

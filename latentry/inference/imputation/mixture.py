@@ -23,7 +23,7 @@ MEAN_PRIOR = 0.5
 SHARED_PRIOR = 0.4
 # Each component's ridge, as a share of its columns' noise times columns over rows.
 LOCAL_RIDGE = 0.3
-BLOCK_ROWS = 1000
+BLOCK_CELLS = 25_000
 
 
 @dataclass(frozen=True)
@@ -76,16 +76,19 @@ class Mixture:
         )
         return _local_m_step(self.means.repeat(n_components, axis=0), sums, n_candidates)
 
-    def refit(self, rows: Array, most: int, tol: float = 0.0) -> tuple[Mixture, int, bool]:
+    def refit(
+        self, rows: Array, most: int, tol: float = 0.0, enough: float = np.inf
+    ) -> tuple[Mixture, int, bool]:
         """At most ``most`` EM steps; also how many were taken, and whether they settled.
 
-        A single component settles once the way left to go is ``tol`` of its sampling variance.
+        A single component settles once the way left to go is ``tol`` of its sampling variance,
+        or of the variance that ``enough`` rows would give it.
         """
         here, last = self, np.inf
         for count in range(1, most + 1):
             before, here = here, here._step(rows)
             if len(self.sizes) == 1:
-                step = len(rows) * before._distance(here)
+                step = min(len(rows), enough) * before._distance(here)
                 rate = min(np.sqrt(step / last), 0.9) if count > 1 else 0.75
                 if step * (rate / (1 - rate)) ** 2 <= tol:
                     return here, count, True
@@ -137,7 +140,7 @@ class Mixture:
         def visit(part: slice) -> None:
             visit_rows(task, rows[part], *arguments, first[part], second[part], unused)
 
-        list(in_parallel(visit, _parts(len(rows))))
+        list(in_parallel(visit, _parts(rows)))
 
     def _step(self, rows: Array) -> Mixture:
         arguments = self._arguments
@@ -148,7 +151,7 @@ class Mixture:
             visit_rows(STATISTICS, rows[part], *arguments, *sums)
             return Sums(*sums)
 
-        sums = reduce(operator.add, in_parallel(visit, _parts(len(rows))))
+        sums = reduce(operator.add, in_parallel(visit, _parts(rows)))
         if not sums.sizes.any():  # a resample of sparse rows may hold nothing
             return self
         if len(self.sizes) == 1:
@@ -173,9 +176,12 @@ def _quadratics(means: Array, precisions: Array) -> Array:
     return np.ascontiguousarray(np.hstack([squares, -2 * pulls, constants]))
 
 
-def _parts(n_rows: int) -> list[slice]:
+def _parts(rows: Array) -> list[slice]:
     """Blocks that do not depend on the number of threads, so that the results do not."""
-    size = -(-n_rows // int(np.clip(n_rows // BLOCK_ROWS // 2 * 2, 1, 32)))
+    n_rows = len(rows)
+    size = -(
+        -n_rows // int(np.clip(rows.size // BLOCK_CELLS // 2 * 2, 1, min(n_rows // 500 + 1, 32)))
+    )
     return [slice(start, start + size) for start in range(0, n_rows, size)]
 
 

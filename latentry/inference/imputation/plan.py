@@ -12,6 +12,7 @@ from latentry.core import Array
 MOST_COLUMNS, MOST_GAPS = 256, 64
 # Mixtures need fewer steps where rows are many, and fewer candidates where rows are long.
 MANY_CELLS, LARGE_WORK = 10_000, 1e7
+TRIAL_ROWS = 8000
 HIDDEN_SHARE = 0.07
 FEWEST_HIDDEN, ENOUGH_HIDDEN, ENOUGH_A_COLUMN = 700, 4000, 100
 
@@ -44,6 +45,19 @@ class Plan:
             np.clip(round(FEWEST_HIDDEN / (HIDDEN_SHARE * n_observed)), 1, 1 if many else 6)
         )
         return cls(full_rank, n_factors, mixtures * full_rank, 2 - many, n_folds)
+
+
+def trial_rows(rows: Array, rng: np.random.Generator) -> Array | slice:
+    """Enough rows to compare models on: of a long table, a sample that does each column justice."""
+    enough = max(TRIAL_ROWS, 100 * rows.shape[1])
+    if len(rows) <= enough:
+        return slice(None)
+    observed = rows == rows
+    chances = np.full(len(rows), enough / len(rows))
+    counts = observed.sum(axis=0)
+    for j in np.flatnonzero(counts * chances[0] < enough / 10):
+        np.maximum(chances, observed[:, j] * (enough / 10 / counts[j]), out=chances)
+    return np.flatnonzero(rng.random(len(rows)) < chances)
 
 
 def hidden_cells(rows: Array, n_folds: int, rng: np.random.Generator) -> list[Array]:
