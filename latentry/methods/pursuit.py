@@ -169,8 +169,7 @@ def pursue(
     n_rows, n_columns = X.shape
     problem = _Lagrangian(X, lam, ridge)
     low = start or LowRank(np.zeros((n_rows, 0)), np.zeros((n_columns, 0)))
-    most_mu = 1 / ridge if ridge else np.inf
-    mu = next_mu = min((1.0 if start else 0.3) * lam / typical_size(X), most_mu)
+    mu = next_mu = min((1.0 if start else 0.3) * lam / typical_size(X), 1 / (ridge + TINY))
     probe = _resized(low.basis, low.rank + 2 if start else n_columns // 20 + 8, rng)
     closing = False
     with single_threaded():
@@ -188,10 +187,11 @@ def pursue(
             # residuals are kept in balance until both are small.
             settled = next_mu * max(gap, change) < tol**0.22 * np.sqrt(max(rank, 1))
             closing = change <= low.accuracy(tol**0.35) and (closing or settled)
-            least = 0.6 if n_iter < 8 else 1.0  # a mu that could always fall might cycle
+            # A mu that could always fall might cycle, and one that could always rest might crawl.
+            least = np.interp(n_iter, [10, 20, 50, 100], [0.6, 1.0, 1.0, 1.1])
             balance = np.clip(np.sqrt(1.5 * gap / (change + TINY)), least, 2.0)
             growth = 1.0 if cramped else (1.5 if start else 2.0) if closing else balance
-            mu, next_mu = next_mu, min(next_mu * growth, most_mu)
+            mu, next_mu = next_mu, min(next_mu * growth, 1 / TINY)
             spare = rank if cramped else 2 if start else max(5, rank // 10)
             probe = _resized(probe, rank + spare, rng)
     return replace(low, converged=False)
