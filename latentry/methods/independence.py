@@ -97,11 +97,13 @@ def shape_scores(sources: Array) -> tuple[Array, Array]:
     return tails, (y * y * y).sum(axis=1) / (root * np.sqrt(6))
 
 
-def gaussian_sources(scores: Array) -> Array:
-    """The positions of two or more sources that could be Gaussian, from z-scores of their shapes.
+def by_chance(n_directions: Array) -> Array:
+    """A z-score seldom reached by a search of m Gaussian directions: it finds about 1.8 sqrt(m)."""
+    return 1.5 + 1.9 * np.sqrt(n_directions)
 
-    A search among m Gaussian directions finds a score of about ``1.9 sqrt(m)`` by chance.
-    """
+
+def gaussian_sources(scores: Array) -> Array:
+    """The positions of two or more sources that could be Gaussian, from their shapes' z-scores."""
     order, counts = np.argsort(np.abs(scores)), np.arange(1, len(scores) + 1)
-    plausible = counts[np.abs(scores)[order] < 1.5 + 1.9 * np.sqrt(counts)].max(initial=0)
+    plausible = counts[np.abs(scores)[order] < by_chance(counts)].max(initial=0)
     return np.sort(order[: plausible if plausible > 1 else 0])
