@@ -62,7 +62,8 @@ class Prior:
     def standardized(self, k: int, center: Array, scale: Array, groups: Array | None) -> Priors:
         """For ``k`` components, given the columns' center and scale in standardised units."""
         usual = SWITCHED_OFF if self.shrinkage else k**-0.5
-        groups = np.arange(len(scale)) if groups is None else groups
+        if groups is None or len(np.unique(groups)) == len(scale):
+            groups = np.arange(len(scale))
         groups = np.unique(groups, return_inverse=True)[1]
         variance = np.bincount(groups, scale**2) / np.bincount(groups)
         return Priors(

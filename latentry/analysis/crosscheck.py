@@ -1,108 +1,216 @@
-"""The cross-check: EM's closed forms against the Pyro pair, which is written apart."""
+"""The cross-check: a fit's closed forms against its Pyro pair, which is written apart."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from latentry.core import Elbo, Settings
-from latentry.data.devices import to_host
+from latentry.core import Array
 from latentry.estimators.base import check_choice
-from latentry.estimators.linear import LinearModel
+from latentry.estimators.cases import Case, Show, SviEnd, Terms
 from latentry.estimators.progress import progress_line
-from latentry.inference import svi
 from latentry.inference.isolation import isolated
-from latentry.inference.terms import trace_terms
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+ENGINES = ("svi", "nuts")
 TERMS = ["t1", "t2", "t3", "total"]
-# A share of the sum of the terms' sizes.
+CAUSES = ["parameters", "guide", "monte_carlo", "total"]
+# Rounding, as a share of the sum of the terms' sizes.
 EXACT = 1e-8
-# In nats a row.
-GRADIENT_GAIN = 1e-5
-SVI_GAP = 0.01
-GRADIENT_STEPS = 15
+# Monte Carlo errors that a difference may reach. The errors are themselves estimates.
+ERRORS = 4.0
+# The share of the posterior that the simultaneous intervals hold.
+LEVEL = 0.99
 SVI_STARTS = 4
+
+# A value and its tolerance, by the name of the check.
+Checks = dict[str, tuple[float, float]]
 
 
 @dataclass(frozen=True, repr=False)
 class CrossCheck:
-    """``terms`` has a row for each engine, and ``checks`` one for each comparison."""
+    """The result of `crosscheck`. All terms are in nats, summed over rows.
+
+    Attributes
+    ----------
+    terms : DataFrame
+        A row for each engine. NUTS has no entropy, so its T3 is derived from the evidence.
+    checks : DataFrame
+        The value, tolerance and outcome of each comparison.
+    shortfall : Series or None
+        How far SVI ended below the fit, by cause.
+    gaps : Series or None
+        The exact posterior's terms less the fit's, where ``q`` is approximate.
+    """
 
     terms: pd.DataFrame
     checks: pd.DataFrame
+    shortfall: pd.Series | None = None
+    gaps: pd.Series | None = None
 
     @property
     def passed(self) -> bool:
         return bool(self.checks["passed"].all())
 
+    def plot(self, ax: Axes | None = None) -> Figure:
+        """Each engine's terms less the fit's, with Monte Carlo errors."""
+        from latentry.analysis.plot.engines import crosscheck
+
+        return crosscheck(self, ax)
+
     def __repr__(self) -> str:
         terms = self.terms.loc[:, self.terms.any() | self.terms.columns.isin(TERMS)]
-        return "\n\n".join(
-            [
-                terms.to_string(float_format="{:.4f}".format),
-                self.checks.to_string(float_format="{:.2g}".format),
-                f"cross-check {'passed' if self.passed else 'FAILED'}",
-            ]
-        )
+        notes = []
+        if "nuts" in terms.index and pd.notna(terms.loc["nuts", "t3"]):
+            notes.append("In the nuts row, t3 is derived: the evidence less t1 and t2.")
+        if self.shortfall is not None:
+            notes.append(f"SVI's shortfall in nats: {_in_words(self.shortfall)}.")
+        if self.gaps is not None:
+            notes.append(f"The exact posterior less q, in nats: {_in_words(self.gaps)}.")
+        parts = [
+            terms.to_string(float_format="{:.4f}".format, na_rep="-"),
+            "\n".join(notes),
+            self.checks.to_string(float_format="{:.2g}".format),
+            f"cross-check {'passed' if self.passed else 'FAILED'}",
+        ]
+        return "\n\n".join(filter(None, parts))
 
 
 def crosscheck(
-    fit: LinearModel, X: Any, engines: Sequence[str] = ("svi",), random_state: Any = 0, **side: Any
+    fit: Any, X: Any, engines: Sequence[str] = ENGINES, random_state: Any = 0, **side: Any
 ) -> CrossCheck:
     """Check a fit against its Pyro pair, on the rows that it was fitted to.
 
-    ``engines=()`` runs only the exact checks.
-    """
-    if not isinstance(fit, LinearModel):
-        raise TypeError(f"{type(fit).__name__} has no Pyro pair to be checked against")
-    engines = [engines] if isinstance(engines, str) else engines
-    for engine in engines:
-        check_choice("engine", engine, ("svi",))
-    rng, table = np.random.default_rng(random_state), fit._table(X, **side)
-    program, data, n_rows = fit._program(), fit._tensors(table), table.rows.n_rows
-    seen = (
-        np.full(data.values.shape[1], n_rows)
-        if data.observed is None
-        else to_host(data.observed.sum(0))
-    )
-    in_data_units = fit.scaling_.log_volume(seen) * np.array([-1, 0, 0, -1])
+    Parameters
+    ----------
+    fit : a fitted probabilistic estimator
+    X : array or frame
+    engines : sequence of "svi" and "nuts"
+        ``()`` runs only the exact checks. An engine that cannot run the model is left out.
+    random_state : int or Generator
+    **side
+        What else the fit was given, such as ``labels=``.
 
-    em = np.array(fit.elbo(X, **side))
-    with isolated(rng), progress_line("cross-check") as show:
-        free = fit._free(program, data)
-        pyro, errors = trace_terms(program, program.bind(free), data)
-        rows = {"em": (em, np.zeros(4)), "pyro": (pyro + in_data_units, np.array(errors))}
-        size = np.abs(em[:3]).sum()
-        allowed = EXACT + 4 * max(errors) / size
-        nearby = svi.ascend(program, free, data, GRADIENT_STEPS, 0)[0]
-        gain = [svi.value_and_gradient(program, point, data)[0] for point in (nearby, free)]
-        recorded = fit.history_["elbo"].to_numpy()
-        checks = {
-            "terms equal Pyro's": (np.abs(em - rows["pyro"][0]).max() / size, allowed),
-            "fit's own ELBO equals Pyro's": (
-                abs(recorded[-1] - rows["pyro"][0][3]) / size,
-                allowed,
-            ),
-            "zero gradient": (max(gain[0] - gain[1], 0), GRADIENT_GAIN),
-        }
-        if fit.engine == "em":
-            checks["ELBO never falls"] = (np.max(-np.diff(recorded), initial=0) / size, EXACT)
-        if engines:
-            settings = Settings(tol=1e-5, report=lambda run: show(f"SVI stage {len(run.history)}"))
-            best = Elbo.of(-np.inf, 0, 0)
-            for _ in range(SVI_STARTS):  # a random start may end at a local optimum
-                ended = fit._svi(table, settings, rng, None).history[-1]
-                best = max(best, ended, key=lambda elbo: elbo.total)
-                if pyro.total - best.total < SVI_GAP * n_rows:
-                    break
-            rows["svi"] = (best + in_data_units, np.array(errors))
-            checks["SVI reaches EM"] = (abs(pyro.total - best.total) / n_rows, SVI_GAP)
+    Examples
+    --------
+    >>> import latentry as lt
+    >>> from sklearn.datasets import load_iris
+    >>> X = load_iris().data
+    >>> lt.crosscheck(lt.PPCA(1).fit(X), X, engines=()).passed
+    True
+    """
+    engines, rng = chosen_engines(engines), np.random.default_rng(random_state)
+    with isolated(rng), progress_line("cross-check", getattr(fit, "progress", None)) as show:
+        return examine(case_of(fit, X, **side), engines, rng, show)
+
+
+def chosen_engines(engines: Sequence[str]) -> list[str]:
+    engines = [engines] if isinstance(engines, str) else list(engines)
+    for engine in engines:
+        check_choice("engine", engine, ENGINES)
+    return engines
+
+
+def case_of(fit: Any, X: Any, **side: Any) -> Case:
+    if not hasattr(fit, "_case"):
+        raise TypeError(f"{type(fit).__name__} has no Pyro pair to be checked against")
+    return fit._case(X, **side)
+
+
+def examine(case: Case, engines: Sequence[str], rng: np.random.Generator, show: Show) -> CrossCheck:
+    """`crosscheck` for a `Case`. Call it inside `isolated`."""
+    own, pyro = case.own(), case.pyro()
+    rows, checks = {"em": own, "pyro": pyro}, _exact_checks(case, own, pyro)
+    shortfall = gaps = None
+    if "svi" in engines and (end := _best_svi(case, pyro, rng, show)) is not None:
+        rows["svi"] = end.terms
+        levels = np.array([pyro.values[3], end.at_best_q, end.total, end.terms.values[3]])
+        shortfall = pd.Series([*(levels[:-1] - levels[1:]), levels[0] - levels[3]], CAUSES)
+        allowed = case.svi_allowed + _noise(pyro, end.terms)[3] / case.n_rows
+        checks["SVI reaches EM"] = (abs(pyro.values[3] - end.total) / case.n_rows, allowed)
+    if "nuts" in engines:
+        if (sampled := case.nuts(rng, show)) is not None:
+            rows["nuts"] = exact = _with_entropy(sampled, case.evidence())
+            checks |= _posterior_checks(case, own, exact)
+            gaps = None if case.exact_q else pd.Series(exact.values - own.values, TERMS)
+        if (quantities := case.free_of_rotation(rng, show)) is not None:
+            checks["EM lies inside the posterior"] = _farthest(*quantities)
 
     columns = [*TERMS, *(f"{term}_se" for term in TERMS)]
     terms = pd.DataFrame([np.concatenate(row) for row in rows.values()], list(rows), columns)
     outcomes = pd.DataFrame(list(checks.values()), list(checks), ["value", "tolerance"])
-    return CrossCheck(terms, outcomes.assign(passed=outcomes["value"] <= outcomes["tolerance"]))
+    outcomes["passed"] = outcomes["value"] <= outcomes["tolerance"]
+    return CrossCheck(terms, outcomes, shortfall, gaps)
+
+
+def _exact_checks(case: Case, own: Terms, pyro: Terms) -> Checks:
+    size = _size(own)
+    allowed = EXACT + _noise(own, pyro) / size
+    checks = {
+        "terms equal Pyro's": (np.abs(own.values - pyro.values).max() / size, allowed.max()),
+        "fit's own ELBO equals Pyro's": (
+            abs(case.history[-1] - pyro.values[3]) / size,
+            allowed[3] + case.record_allowed * case.n_rows / size,
+        ),
+    }
+    if (gain := case.gain()) is not None:
+        checks["zero gradient"] = (gain, case.gain_allowed)
+    if case.by_em:
+        checks["ELBO never falls"] = (np.max(-np.diff(case.history), initial=0) / size, EXACT)
+    return checks
+
+
+def _best_svi(case: Case, pyro: Terms, rng: np.random.Generator, show: Show) -> SviEnd | None:
+    """A random start may end at a local optimum, so one that falls short is tried again."""
+    ends = []
+    while len(ends) < SVI_STARTS and (end := case.svi(rng, show)) is not None:
+        ends.append(end)
+        if pyro.values[3] - end.total < case.svi_allowed * case.n_rows:
+            break
+    return max(ends, key=lambda end: end.total, default=None)
+
+
+def _with_entropy(sampled: Terms, evidence: float | None) -> Terms:
+    (t1, t2), errors = sampled.values[:2], sampled.errors
+    if evidence is None:
+        return Terms(np.array([t1, t2, np.nan, np.nan]), np.append(errors[:2], [np.nan, np.nan]))
+    of_sum = errors[2] or np.hypot(*errors[:2])
+    return Terms(np.array([t1, t2, evidence - t1 - t2, evidence]), np.r_[errors[:2], of_sum, 0])
+
+
+def _posterior_checks(case: Case, own: Terms, exact: Terms) -> Checks:
+    size = _size(own)
+    allowed = EXACT * size + _noise(own, exact)
+    if case.exact_q:
+        shares = np.abs(exact.values - own.values)[:2] / allowed[:2]
+        return {"NUTS gives T1 and T2": (ERRORS * shares.max(), ERRORS)}
+    if np.isnan(exact.values[3]):
+        return {}
+    excess = max(own.values[3] - exact.values[3], 0)
+    return {"ELBO is below the evidence": (excess / size, allowed[3] / size)}
+
+
+def _farthest(estimate: Array, draws: Array) -> tuple[float, float]:
+    """In standard deviations: the estimate's farthest entry, and a bound on a draw's farthest."""
+    center, spread = draws.mean(axis=0), draws.std(axis=0)
+    own, drawn = (np.abs((part - center) / spread).max(axis=-1) for part in (estimate, draws))
+    return float(own), float(np.quantile(drawn, LEVEL))
+
+
+def _noise(one: Terms, other: Terms) -> Array:
+    return ERRORS * np.hypot(one.errors, other.errors)
+
+
+def _size(terms: Terms) -> float:
+    return float(np.abs(terms.values[:3]).sum())
+
+
+def _in_words(parts: pd.Series) -> str:
+    return ", ".join(f"{name} {value:.3g}" for name, value in parts.dropna().items())

@@ -142,7 +142,7 @@ class Bayesian(Fitted):
             "component": self._component_names(),
             "other_component": self._component_names(),
             "row": X.index if isinstance(X, pd.DataFrame) else None,
-        }
+        } | self._draw_coords()
         dims = export.DIMS | self._draw_dims
         convergence.warn(stats.get("diverging"), dims, coords)
         observed = np.array(raw_rows[:, :d], dtype=np.float64)
@@ -156,6 +156,10 @@ class Bayesian(Fitted):
     def _joint(self, data: Block, priors: Priors) -> Joint:
         """For NUTS and SVI. Both arguments hold tensors."""
         raise TypeError(f"{type(self).__name__} has no posterior over its parameters")
+
+    def _draw_coords(self) -> dict[str, Any]:
+        """Labels for any further dimensions that `_draw_dims` names."""
+        return {}
 
     def _noise_groups(self) -> Array | None:
         """A number for each modelled column, equal where they share a noise; None if none do."""

@@ -49,6 +49,8 @@ class Case(ABC):
     # In nats a row: the most that gradient steps may add, and that SVI may differ by.
     gain_allowed: float = 1e-5
     svi_allowed: float = 0.01
+    # Where a row's q has several optima, the fit's last q may differ by this from a fresh one.
+    record_allowed: float = 0.0
 
     @abstractmethod
     def own(self) -> Terms:
@@ -59,8 +61,8 @@ class Case(ABC):
         """From Pyro's traces, at the same parameters and ``q``."""
 
     @abstractmethod
-    def gain(self) -> float:
-        """What a few gradient steps on Pyro's ELBO add, in nats a row."""
+    def gain(self) -> float | None:
+        """What a few gradient steps on Pyro's ELBO add a row; None if the fit is no optimum."""
 
     @abstractmethod
     def svi(self, rng: np.random.Generator, show: Show) -> SviEnd | None:
@@ -110,7 +112,7 @@ class PairCase(Case):
     def pyro(self) -> Terms:
         return self._at_fit
 
-    def gain(self) -> float:
+    def gain(self) -> float | None:
         nearby = svi.ascend(self.program, self.free, self.data, GRADIENT_STEPS, 0)[0]
         after, before = (
             svi.value_and_gradient(self.program, point, self.data)[0]

@@ -14,20 +14,25 @@ import numpy as np
 from latentry.core import NOISE_FLOOR, Array, Block, Linear
 from latentry.inference.closed_form import moves, packed
 from latentry.inference.closed_form.gaussian import leverage
+from latentry.inference.closed_form.gaussian_moves import collapsed, shift, stretch, whitened_means
 from latentry.inference.closed_form.linear import Normal
 from latentry.inference.gibbs import Sampler
 from latentry.priors import Priors
 
 # A draw leans away from the last one by this much, which undoes most of the chain's stickiness.
-OVERRELAXATION = -0.8
-# A column with more leverage than this pins z so tightly that it also moves with z integrated out.
-HIGH_LEVERAGE = 0.5
+OVERRELAXATION = -0.75
+# With few rows or a high leverage a noise may near zero, so every sweep has a collapsed move.
+FEW_ROWS = 500
+HIGH_LEVERAGE = 0.6
+# Otherwise one in this many has.
+COLLAPSE_EVERY = 10
 
 
 class State(NamedTuple):
     weights: Array  # (C, D, K + 1): the loadings, and the mean less the prior's center
     noise: Array  # (C, D)
     rows: Array  # (C or 1, R, D + 1), with the gaps filled
+    latents: Array  # (C, ., K), of the rows that stand for the complete ones
     accepted: Array  # (C,) share of the last noise proposals
     sweeps: int
 
@@ -39,61 +44,63 @@ class GaussianSampler(Sampler):
         self.fitted, self.priors, self.k = start, priors, priors.n_components
         self.n_rows, d = data.values.shape
         rows = np.column_stack([data.values - priors.center, np.ones(self.n_rows)])
-        observed = np.ones((0, d), bool)
-        complete, gapped = rows, rows[:0]
+        complete, gapped, observed = rows, rows[:0], np.ones((0, d), bool)
         if data.observed is not None:
             whole = data.observed.all(axis=1)
             complete, gapped, observed = rows[whole], rows[~whole], data.observed[~whole]
         reduced = _reduced(complete)
         self.vanished = len(complete) - len(reduced)
         self.rows = np.vstack([gapped, reduced, np.zeros((self.k, d + 1))])
+        self.reduced = slice(len(gapped), -self.k)
         self.mask = observed.T.astype(np.float64)  # (D, gapped rows)
         self.seen = gapped[:, :-1].T * self.mask
         self.gaps = np.nonzero(~observed)
-        self.sizes = np.bincount(priors.groups)
-        self.members = np.eye(len(self.sizes))[priors.groups] if len(self.sizes) < d else None
-        alone = self.sizes[priors.groups] == 1
-        self.pinning = np.flatnonzero(alone & (leverage(start) > HIGH_LEVERAGE))
-        if self.n_rows < self.k + 3:
-            self.pinning = self.pinning[:0]
+
+        # Only a column with a noise of its own has the collapsed move.
+        alone = (np.bincount(priors.groups)[priors.groups] == 1) & (self.n_rows > self.k + 2)
+        pull = np.clip(leverage(start), 0.02, 1 - 1e-9) * alone
+        self.unknown = start.noise * pull / (1 - pull)
+        often = self.n_rows < FEW_ROWS or pull.max() > HIGH_LEVERAGE
+        self.collapse_every = 0 if not alone.any() else 1 if often else COLLAPSE_EVERY
 
     def start(self, chains: int, rng: np.random.Generator) -> State:
         fitted, priors = self.fitted, self.priors
         spread = 2 / np.sqrt(self.n_rows + 10)
         weights = np.column_stack([fitted.loadings, fitted.mean - priors.center])
         jitter = rng.standard_normal((chains, *weights.shape)) * np.sqrt(fitted.noise)[:, None]
-        factors = np.exp(2 * spread * rng.standard_normal((chains, len(self.sizes))))
+        factors = np.exp(2 * spread * rng.standard_normal((chains, len(priors.noise_rate))))
         noise = NOISE_FLOOR + fitted.noise * factors[:, priors.groups]
         rows = np.repeat(self.rows[None], chains if self.mask.size else 1, axis=0)
-        return State(weights + spread * jitter, noise, rows, np.ones(chains), 0)
+        return State(weights + spread * jitter, noise, rows, None, np.ones(chains), 0)
 
     def sweep(self, state: State, rng: np.random.Generator) -> State:
-        weights, noise, rows, priors = state.weights, state.noise, state.rows, self.priors
+        """Each step treats all rotations alike, so the orientation may drift as it likes."""
+        weights, noise, rows, last = state[:4]
+        priors, n_rows = self.priors, self.n_rows
         # Far from the posterior, leaning away from the last draw would only swing to and fro.
         lean = OVERRELAXATION if state.sweeps >= self.warmup // 2 else 0.0
         if self.mask.size:
             self._fill(rows, weights, noise, rng)
         shape = moves.loading_shape(weights[..., :-1], priors, rng)
-        if len(self.pinning):
-            column = self.pinning[state.sweeps % len(self.pinning)]
-            weights, noise = moves.collapsed(
-                column, weights, noise, rows, self.n_rows, shape, priors, rng
+        if self.collapse_every and state.sweeps % self.collapse_every == 0:
+            last = None  # the move integrates the latents out
+            weights, noise = collapsed(
+                weights, noise, rows, n_rows, self.unknown, shape, priors, rng
             )
-        latents = self._latents(rows, weights, noise, rng)
-        gram, cross = latents.mT @ latents, rows[..., :-1].mT @ latents
-        weights = self._regressed(weights, noise, gram, cross, shape, lean, rng)
-        residuals = np.einsum("crd,crd->cd", rows, rows)[:, :-1]
-        residuals = residuals + np.vecdot(weights, weights @ gram - 2 * cross)
-        noise, accepted = self._noise(noise, np.maximum(residuals, 0), lean, rng)
-        loadings = moves.rescaled(
-            weights[..., :-1], gram[:, :-1, :-1], self.n_rows, shape, priors, rng
+        u = self._latents(rows, weights, noise, last, lean, rng)
+        gram, x = u.mT @ u, rows[..., :-1]
+        sums = gram, x.mT @ u, np.einsum("crd,crd->cd", x, x)
+        weights, noise, accepted = moves.given_latents(
+            weights, noise, sums, n_rows, shape, priors, lean, rng
         )
-        average = (rows[:, None, :, -1] @ rows[..., :-1])[:, 0] / self.n_rows
-        mean = moves.recentered(
-            weights[..., -1], loadings, noise, average, self.n_rows, priors, rng
-        )
-        weights = np.concatenate([loadings, mean[..., None]], axis=-1)
-        return State(weights, noise, rows, accepted, state.sweeps + 1)
+        loadings = weights[..., :-1]
+        matrix, inverse = stretch(loadings, gram[:, :-1, :-1], n_rows, shape, priors, rng)
+        loadings[:] = loadings @ inverse.mT
+        average = gram[:, -1:, :-1] @ matrix / n_rows
+        step, weights[..., -1] = shift(weights, average, n_rows, priors, rng)
+        u = u[:, self.reduced]
+        latents = u[..., :-1] @ matrix + u[..., -1:] * step
+        return State(weights, noise, rows, latents, accepted, state.sweeps + 1)
 
     def draws(self, state: State) -> dict[str, Array]:
         return {
@@ -115,49 +122,27 @@ class GaussianSampler(Sampler):
         rows[:, row, column] = cells
 
     def _latents(
-        self, rows: Array, weights: Array, noise: Array, rng: np.random.Generator
-    ) -> Array:
-        """(C, R, K + 1): ``z`` beside the column of ones."""
-        k, chains = self.k, len(noise)
-        white, root = moves.whitened_means(weights, 1 / noise, rows)
-        white[:, :-k] += rng.standard_normal((chains, rows.shape[1] - k, k))
-        white[:, -k:] = moves.wishart_root(self.vanished, chains, k, rng)
-        latents = np.empty((chains, rows.shape[1], k + 1))
-        latents[..., :-1], latents[..., -1] = white @ root, rows[..., -1]
-        return latents
-
-    def _regressed(
         self,
+        rows: Array,
         weights: Array,
         noise: Array,
-        gram: Array,
-        cross: Array,
-        shape: Array | None,
+        last: Array | None,
         lean: float,
         rng: np.random.Generator,
     ) -> Array:
-        """Each column's weights given ``z``, in a basis where all their precisions are diagonal."""
-        priors = self.priors
-        root = np.zeros_like(gram)
-        root[:, :-1, :-1] = priors.loading_scale * (
-            moves.identity(self.k) if shape is None else np.linalg.inv(shape)
-        )
-        root[:, -1, -1] = priors.mean_scale
-        values, vectors = np.linalg.eigh(root.mT @ gram @ root)
-        basis, noise = root @ vectors, noise[..., None]
-        variance = 1 / (np.abs(values[:, None]) / noise + priors.scale[:, None] ** -2)
-        fresh = (cross @ basis) * (variance * ((1 - lean) / noise))
-        fresh += rng.standard_normal(fresh.shape) * np.sqrt(variance * (1 - lean**2))
-        return fresh @ basis.mT + lean * weights
-
-    def _noise(
-        self, noise: Array, residuals: Array, lean: float, rng: np.random.Generator
-    ) -> tuple[Array, Array]:
-        if self.members is not None:
-            noise, residuals = noise @ self.members / self.sizes, residuals @ self.members
-        counts = self.sizes * self.n_rows
-        noise, accepted = moves.noise_step(noise, residuals, counts, self.priors, lean, rng)
-        return noise[:, self.priors.groups], accepted
+        """(C, R, K + 1): ``z`` beside the column of ones. Complete rows lean from ``last``."""
+        k, chains, reduced = self.k, len(noise), self.reduced
+        white, root = whitened_means(weights, 1 / noise, rows)
+        errors = rng.standard_normal(white.shape)
+        errors[:, -k:] = moves.wishart_root(self.vanished, chains, k, rng)
+        if last is not None:
+            white[:, reduced] *= 1 - lean
+            errors[:, reduced] *= (1 - lean**2) ** 0.5
+        u = np.empty((chains, rows.shape[1], k + 1))
+        u[..., :-1], u[..., -1] = (white + errors) @ root, rows[..., -1]
+        if last is not None:
+            u[:, reduced, :-1] += lean * last
+        return u
 
 
 def batch_evidence(

@@ -1,7 +1,9 @@
-"""Moves that keep the Gaussian sampler's posterior and free it where plain Gibbs sticks.
+"""The M-step as draws: a linear model's parameters given ``z``, for any family's sampler.
 
-Arrays have the chain first. ``shape`` is None under the normal prior. Under shrinkage it is a
-(C, K, K) root ``G`` of the loadings' precision ``G' G``, in the prior's units.
+Arrays have the chain first. ``weights`` is (C, D, K + 1): the loadings, and the mean less the
+prior's center. A negative ``lean`` overrelaxes: the new draw leans away from the old one.
+``shape`` is None under the normal prior. Under shrinkage it is a (C, K, K) root ``G`` of the
+loadings' precision ``G' G``, in the prior's units.
 """
 
 from __future__ import annotations
@@ -12,8 +14,6 @@ import numpy as np
 
 from latentry.core import NOISE_FLOOR, Array
 from latentry.priors import Priors
-
-TRIES = 8
 
 
 @cache
@@ -40,65 +40,50 @@ def inverse_root(matrices: Array) -> Array:
     return np.linalg.inv(np.linalg.cholesky(matrices))
 
 
-def whitened_means(weights: Array, precision: Array, rows: Array) -> tuple[Array, Array]:
-    """``u`` and ``R``, where the latents of ``rows`` are ``(u + standard normal) @ R``."""
-    loadings = weights[..., :-1]
-    weighted = loadings * precision[..., None]
-    sums = weights.mT @ weighted
-    root = inverse_root(sums[:, :-1] + identity(loadings.shape[2]))
-    return rows @ (np.concatenate([weighted, -sums[:, -1:]], axis=1) @ root.mT), root
-
-
 def loading_shape(loadings: Array, priors: Priors, rng: np.random.Generator) -> Array | None:
     if not priors.shrinkage:
         return None
     chains, d, k = loadings.shape
-    spread = _unit_gram(loadings, priors) + identity(k)
+    spread = unit_gram(loadings, priors) + identity(k)
     return wishart_root(d + k, chains, k, rng) @ inverse_root(spread)
 
 
-def rescaled(
-    loadings: Array,
-    gram: Array,
+def given_latents(
+    weights: Array,
+    noise: Array,
+    sums: tuple[Array, Array, Array],
     n_rows: int,
     shape: Array | None,
     priors: Priors,
+    lean: float,
     rng: np.random.Generator,
-) -> Array:
-    """The loadings after ``Z -> Z A, W -> W inv(A')``, which leaves the likelihood as it is.
+) -> tuple[Array, Array, Array]:
+    """New weights and (C, D) noises, and the share of the noises' steps that were accepted.
 
-    With the Jacobian and both priors, ``A A'`` is Wishart under shrinkage, where the shape moves
-    too. Otherwise it is a matrix generalised inverse Gaussian, which the step
-    ``X -> Wishart + inv(inv(X) + Wishart)`` keeps, with no rejection.
+    With ``u = [z 1]`` and complete rows ``x`` less the prior's center, ``sums`` holds those of
+    ``u u'`` (C, K + 1, K + 1), of ``x u'`` (C, D, K + 1) and of ``x^2`` (C, D).
     """
-    chains, d, k = loadings.shape
-    if shape is not None:
-        root = wishart_root(n_rows + k, chains, k, rng) @ inverse_root(gram + shape.mT @ shape)
-        return loadings @ np.linalg.inv(root)
-    if k > min(d, n_rows):
-        return loadings
-    sides = [gram, _unit_gram(loadings, priors)][:: 1 if n_rows > d else -1]
-    roots = wishart_root(abs(n_rows - d), 2 * chains, k, rng) @ inverse_root(np.concatenate(sides))
-    wisharts = roots.mT @ roots
-    square = wisharts[:chains] + np.linalg.inv(wisharts[chains:] + identity(k))
-    return loadings @ (inverse_root(square).mT if n_rows > d else np.linalg.cholesky(square))
+    (gram, cross, squares), groups = sums, priors.groups
+    root = np.zeros(gram.shape)
+    root[:, :-1, :-1] = priors.loading_scale * (
+        identity(priors.n_components) if shape is None else np.linalg.inv(shape)
+    )
+    root[:, -1, -1] = priors.mean_scale
+    # In this basis every column's precision is diagonal.
+    values, vectors = np.linalg.eigh(root.mT @ gram @ root)
+    basis, by_column = root @ vectors, noise[..., None]
+    variance = 1 / (np.abs(values[:, None]) / by_column + priors.scale[:, None] ** -2)
+    fresh = (cross @ basis) * (variance * ((1 - lean) / by_column))
+    fresh += rng.standard_normal(fresh.shape) * np.sqrt(variance * (1 - lean**2))
+    weights = fresh @ basis.mT + lean * weights
 
-
-def recentered(
-    mean: Array,
-    loadings: Array,
-    noise: Array,
-    average: Array,
-    n_rows: int,
-    priors: Priors,
-    rng: np.random.Generator,
-) -> Array:
-    """The mean with ``z`` integrated out: drawn from the likelihood, and judged by the prior."""
-    chains, d, k = loadings.shape
-    normal = rng.standard_normal((chains, d + k)) / n_rows**0.5
-    new = average + normal[:, :d] * np.sqrt(noise) + np.vecdot(loadings, normal[:, None, d:])
-    cost = (new * new - mean * mean) @ (0.5 / (priors.mean_scale * priors.scale) ** 2)
-    return np.where((cost < rng.standard_exponential(chains))[:, None], new, mean)
+    residuals = np.maximum(squares + np.vecdot(weights, weights @ gram - 2 * cross), 0)
+    if len(priors.noise_rate) == len(groups):
+        return weights, *noise_step(noise, residuals, n_rows, priors, lean, rng)
+    members = identity(len(priors.noise_rate))[groups]
+    shared, counts = noise[:, members.argmax(axis=0)], n_rows * members.sum(axis=0)
+    shared, accepted = noise_step(shared, residuals @ members, counts, priors, lean, rng)
+    return weights, shared[:, groups], accepted
 
 
 def noise_step(
@@ -124,68 +109,18 @@ def noise_step(
     roots = np.maximum(1 + width * both, 1e-9)
     values = mode / (roots * roots * roots)
     log_weights = (1.5 * counts - 4) * np.log(roots) - half / values + both * both / 2
-    log_weights += _log_noise_prior(values, priors.noise_shape, rate)
+    log_weights += log_noise_prior(values, priors.noise_shape, rate)
     accept = log_weights[0] - log_weights[1] < rng.standard_exponential(noise.shape)
     accept &= values[1] > NOISE_FLOOR
     return np.where(accept, values[1], noise), accept.sum(axis=1) / accept.shape[1]
 
 
-def collapsed(
-    column: int,
-    weights: Array,
-    noise: Array,
-    rows: Array,
-    n_rows: int,
-    shape: Array | None,
-    priors: Priors,
-    rng: np.random.Generator,
-) -> tuple[Array, Array]:
-    """One column's loadings and noise, with ``z`` integrated out.
-
-    Given the other columns, it is a regression on their posterior mean of ``z``, with the error
-    variance ``noise + w' C w``. Draws from that regression compete with the current value.
-    """
-    chains, k = len(noise), priors.n_components
-    precision = 1 / noise
-    precision[:, column] = 0
-    white, root = whitened_means(weights, precision, rows)
-    target = rows[..., column] - weights[:, column, -1:] * rows[..., -1]
-    design = np.concatenate([white @ root, target[..., None]], axis=-1)
-    sums = design.mT @ design
-    prior = identity(k) if shape is None else shape.mT @ shape
-    prior = prior / (priors.loading_scale * priors.scale[column]) ** 2
-    usual = sums[:, -1:, -1] / (2 * n_rows)  # any variance that the current value has no part in
-    spread = inverse_root(sums[:, :-1, :-1] + usual[..., None] * prior)
-    fit = sums[:, -1:, :-1] @ spread.mT
-    left = np.maximum(sums[:, -1:, -1] - np.vecdot(fit, fit), 1e-300)
-
-    variance = left / (2 * rng.standard_gamma((n_rows - k) / 2, (chains, TRIES)))
-    loadings = (
-        fit + np.sqrt(variance)[..., None] * rng.standard_normal((chains, TRIES, k))
-    ) @ spread
-    loadings[:, 0] = weights[:, column, :-1]
-    unexplained = loadings @ root.mT
-    unexplained = np.vecdot(unexplained, unexplained)
-    variance[:, 0] = noise[:, column] + unexplained[:, 0]
-    noises = variance - unexplained
-    noises[:, 0] = noise[:, column]
-
-    rate = priors.noise_rate[priors.groups[column]]
-    log_weights = np.log(variance) + _log_noise_prior(noises, priors.noise_shape, rate)
-    log_weights -= np.vecdot(loadings @ prior, loadings) * (1 - usual / variance) / 2
-    log_weights[noises <= NOISE_FLOOR] = -np.inf
-    chosen = np.arange(chains), (log_weights + rng.gumbel(size=(chains, TRIES))).argmax(axis=1)
-    weights, noise = weights.copy(), noise.copy()
-    weights[:, column, :-1], noise[:, column] = loadings[chosen], noises[chosen]
-    return weights, noise
-
-
-def _log_noise_prior(noise: Array, shape: float, rate: Array) -> Array:
+def log_noise_prior(noise: Array, shape: float, rate: Array) -> Array:
     if shape == 1:
         return -rate * noise
     return (shape - 1) * np.log(np.maximum(noise - NOISE_FLOOR, 1e-300)) - rate * noise
 
 
-def _unit_gram(loadings: Array, priors: Priors) -> Array:
+def unit_gram(loadings: Array, priors: Priors) -> Array:
     unit = loadings / (priors.loading_scale * priors.scale)[:, None]
     return unit.mT @ unit
