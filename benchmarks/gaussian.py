@@ -17,7 +17,7 @@ def log_likelihood(X, loadings, mean, noise):
     """Of the observed cells, by the determinant lemma and Woodbury's identity."""
     total, k = 0.0, loadings.shape[1]
     products = (loadings[:, :, None] * loadings[:, None]).reshape(len(loadings), -1)
-    for rows in np.array_split(X, len(X) // 2000 + 1):
+    for rows in np.array_split(X, X.size // 2_000_000 + 1):
         seen = ~np.isnan(rows)
         residuals, weights = np.where(seen, rows - mean, 0), seen / noise
         precision = np.eye(k) + (weights @ products).reshape(-1, k, k)
@@ -29,7 +29,7 @@ def log_likelihood(X, loadings, mean, noise):
 
 
 def scored(X, fit):
-    return log_likelihood(X, fit.components_.T, fit.mean_, fit.noise_variance_)
+    return log_likelihood(np.asarray(X, float), fit.components_.T, fit.mean_, fit.noise_variance_)
 
 
 def compared(job, ours, theirs, **quality):

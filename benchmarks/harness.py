@@ -12,14 +12,14 @@ import pandas as pd
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
-def timed(function, budget=1.0, most=15):
+def timed(function, budget=1.0, most=15, rest=0.15):
     """The best time in seconds, and the result. Repeats while ``budget`` seconds allow."""
     times = []
     while len(times) < most and sum(times) < budget:
         start = time.perf_counter()
         result = function()
         times.append(time.perf_counter() - start)
-    time.sleep(0.15)  # a peer's BLAS threads spin for a while, and would slow the next timing
+    time.sleep(rest)  # a peer's BLAS threads spin for a while, and would slow the next timing
     return min(times), result
 
 

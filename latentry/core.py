@@ -150,7 +150,8 @@ class Run:
 class Rows(Protocol):
     """Rows held as blocks, wherever they live. Functions passed in must be picklable."""
 
-    n_rows: int
+    @property
+    def n_rows(self) -> int: ...
 
     def sweep(self, function: Callable[[Any], T]) -> T:
         """Apply ``function`` to every block and add the results."""

@@ -39,7 +39,7 @@ class Reply:
 def command(function: Callable[..., Reply]) -> Callable[..., Reply]:
     """Register ``function``. A parameter whose type is a dataclass becomes that class's options."""
     own = _parameters(function)
-    groups = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
     flat = [q for p in own for q in (_parameters(p.annotation) if p.name in groups else [p])]
     flat.append(
         inspect.Parameter(

@@ -7,7 +7,6 @@ import inspect
 import sys
 import tempfile
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -86,8 +85,8 @@ class Source:
         if self.scheduler is None:
             return files.frame_of(self.open(stream=files.is_large(self.file)))
         table = self.open(stream=True)
-        hidden = partial(tempfile.NamedTemporaryFile, dir=self.file.parent, prefix=".latentry-")
-        parsed = held.enter_context(hidden())
+        parsed = tempfile.NamedTemporaryFile(dir=self.file.parent, prefix=".latentry-")  # noqa: SIM115
+        held.enter_context(parsed)
         return self._on_cluster(files.spool(table, parsed), table.modelled)
 
     def _on_cluster(self, values: Any, names: Any) -> Any:

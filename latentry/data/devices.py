@@ -68,7 +68,7 @@ def to_device(value: Any, device: Any) -> Any:
         if is_tensor(array):
             return array.to(device)
         # Torch takes neither read-only arrays nor negative strides.
-        return torch.from_numpy(np.require(array, requirements="CW")).to(device)
+        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)
 
     return map_arrays(move, value)
 

@@ -38,7 +38,7 @@ def as_array(X: Any) -> tuple[Array, list[Any] | None, bool]:
         X = X.detach().cpu()
         X = (X if X.element_size() > 2 else X.float()).numpy()
     elif isinstance(X, np.ma.MaskedArray):
-        X, copied = X.astype(np.float64).filled(np.nan), True
+        X, copied = np.ma.filled(X.astype(np.float64), np.nan), True
     elif not isinstance(X, np.ndarray):
         copied = True
         frame = (

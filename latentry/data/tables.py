@@ -22,6 +22,8 @@ from latentry.data.summary import CellError, Summary
 # Above this size a standardised copy is kept only if it is no larger than the caller's data.
 SMALL_BYTES = 50e6
 LARGEST_VALUE = 1e150
+# Beyond this many standard deviations, a mean is taken off the rows and not off their products.
+LARGE_OFFSET = 1e3
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,22 @@ class Table:
         """`Rows.map` over checked raw blocks. ``missing`` is the reason to refuse a NaN, if any."""
         with self._naming_cells(missing):
             return self.rows.apply(partial(_checked, missing)).map(function, width)
+
+    def project(
+        self,
+        center: Array,
+        spread: Array,
+        weights: Array,
+        with_gaps: Callable[[Array], Array] | str,
+    ) -> Array:
+        """``(rows - center) @ weights``, in one pass where ``center`` is within a few ``spread``.
+
+        ``with_gaps`` does a block that has missing cells, or is the reason to refuse them.
+        """
+        near = bool((np.abs(center) <= LARGE_OFFSET * np.abs(spread)).all())
+        job = partial(_projected, center, near, weights, with_gaps)
+        with self._naming_cells(with_gaps if isinstance(with_gaps, str) else None):
+            return self.rows.map(job, weights.shape[1])
 
     def like_source(self, values: Array) -> Any:
         """A result with a cell for each cell, as the kind and in the column order given."""
@@ -180,7 +198,21 @@ def _summarize(n_columns: int, scatter: bool, raw: Array) -> Summary:
     return Summary.of(raw[:, :n_columns], scatter)
 
 
+def _projected(center: Array, near: bool, weights: Array, with_gaps: Any, raw: Array) -> Array:
+    with np.errstate(invalid="ignore", over="ignore"):
+        scores = weights.T @ (raw if near else raw - center).T
+        if near:
+            scores -= (center @ weights)[:, None]
+    if np.vdot(scores, scores) < LARGEST_VALUE:  # so no cell was missing or too large
+        return scores.T
+    if not isinstance(with_gaps, str):
+        return with_gaps(_checked(None, raw))
+    return (_checked(with_gaps, raw) - center) @ weights
+
+
 def _checked(missing: str | None, raw: Array) -> Array:
+    if raw.dtype == np.float64 and raw.flags.c_contiguous and np.vdot(raw, raw) < LARGEST_VALUE:
+        return raw
     high, low = (np.maximum, np.minimum) if missing else (np.fmax, np.fmin)
     largest = max(float(high.reduce(raw, axis=None)), -float(low.reduce(raw, axis=None)))
     if largest > LARGEST_VALUE:

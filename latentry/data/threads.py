@@ -40,17 +40,21 @@ def single_threaded() -> Iterator[int]:
     with _lock:
         if _holders == 0:
             _caller_threads = [library.num_threads for library in _blas()]
-            for library in _blas():
-                library.set_num_threads(1)
+            _set_threads([1] * len(_caller_threads))
         _holders += 1
     try:
-        yield min(_caller_threads, default=os.cpu_count() or 1)
+        yield min(_caller_threads or [os.cpu_count() or 1])
     finally:
         with _lock:
             _holders -= 1
             if _holders == 0:
-                for library, threads in zip(_blas(), _caller_threads, strict=True):
-                    library.set_num_threads(threads)
+                _set_threads(_caller_threads)
+
+
+def _set_threads(counts: list[int]) -> None:
+    for library, count, allowed in zip(_blas(), counts, _caller_threads, strict=True):
+        if allowed > 1:
+            library.set_num_threads(count)
 
 
 @cache

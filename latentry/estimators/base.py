@@ -47,14 +47,13 @@ class Estimator(BaseEstimator):
         try:
             yield
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
 
     def _note_columns(self, table: Table) -> None:
         """Call this once a fit has succeeded: it marks the estimator as fitted."""
         self.n_features_in_, self.columns_ = table.n_columns, table.names
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if table.names is not None and all(isinstance(name, str) for name in table.names):
             self.feature_names_in_ = np.array(table.names, dtype=object)
 

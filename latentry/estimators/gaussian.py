@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,12 +19,13 @@ from latentry.core import (
     listing,
     warn,
 )
+from latentry.data.devices import device_of
 from latentry.data.rows import OneBlock
 from latentry.data.summary import Summary
 from latentry.data.tables import Table
 from latentry.estimators.gaussian_posterior import GaussianPosterior
 from latentry.estimators.linear import LinearModel
-from latentry.inference.closed_form.gaussian import Gaussian, principal_axes
+from latentry.inference.closed_form.gaussian import Gaussian, principal_axes, unit_responses
 
 if TYPE_CHECKING:
     from latentry.models.program import Program
@@ -55,6 +57,16 @@ class GaussianModel(GaussianPosterior, LinearModel):
         if summary.scatter is None:
             return super()._training_rows(table, summary)
         return OneBlock(self.scaling_.scatter(summary), summary.n_rows)
+
+    def _transform(self, table: Table) -> Array:
+        """The scores of a complete row are linear in it, and so need no E-step."""
+        if device_of(table.source, self.device) is not None:
+            return super()._transform(table)
+        scaling, weights = self.scaling_, np.zeros((table.n_columns, self.n_components_))
+        weights[scaling.kept] = self._scores(None, None, unit_responses(self.params_))
+        weights[scaling.kept] /= scaling.scale[scaling.kept, None]
+        with_gaps = partial(self._visit, None, self._scores)
+        return table.project(self.mean_, scaling.scale, weights, with_gaps)
 
     def _finish(self, run: Run, table: Table) -> Linear:
         params = principal_axes(run.params)

@@ -14,6 +14,7 @@ from scipy.special import ndtri
 from latentry.core import Array, Block, Elbo, Linear
 from latentry.data.devices import beside, device_of, to_device, to_host
 from latentry.data.limits import require_memory
+from latentry.data.rows import ArrayRows, block_rows
 from latentry.data.summary import zero_gaps
 from latentry.data.tables import Table
 from latentry.estimators.base import check_count, check_number
@@ -59,7 +60,7 @@ class LinearModel(Gaps, Streaming, Bayesian):
 
     def transform(self, X: Any, **side: Any) -> Array:
         """The posterior mean of each row's latents, given its observed cells."""
-        return self._map(self._table(X, **side), self._scores, self.n_components_)
+        return self._transform(self._table(X, **side))
 
     def inverse_transform(self, Z: Any) -> Array:
         """The expected rows for latents ``Z``."""
@@ -75,14 +76,8 @@ class LinearModel(Gaps, Streaming, Bayesian):
 
     def elbo(self, X: Any, per_row: bool = False, **side: Any) -> Elbo:
         """T1, T2, T3 and their sum in nats: over all rows, or as an array each."""
-        terms = self._map(self._table(X, **side), self._row_terms, 3)
-        return Elbo.of(
-            *(
-                [terms[:, j] for j in range(3)]
-                if per_row
-                else np.asarray(terms.sum(axis=0)).tolist()
-            )
-        )
+        terms = self._map(self._table(X, **side), self._row_terms, 3).T
+        return Elbo.of(*(terms if per_row else np.asarray(terms.sum(axis=1)).tolist()))
 
     def impute(self, X: Any, **side: Any) -> Any:
         """A copy of ``X`` with each missing cell at its expected value."""
@@ -98,13 +93,23 @@ class LinearModel(Gaps, Streaming, Bayesian):
         """``n`` new rows; a frame if the fit was to one. The seed defaults to the estimator's."""
         self._check_fitted()
         check_count("n", n)
-        require_memory(3 * n * self.n_features_in_, f"a sample of {n:,} rows", "draw it in parts")
+        require_memory(n * self.n_features_in_, f"a sample of {n:,} rows", "draw it in parts")
         rng = np.random.default_rng(self.random_state if random_state is None else random_state)
-        params = self.params_
-        values = self._form().draw_latents(params, n, rng) @ params.loadings.T + params.mean
-        values += rng.standard_normal(values.shape) * np.sqrt(params.noise)
-        values = self.scaling_.restore(values)
-        return values if self.columns_ is None else pd.DataFrame(values, columns=self.columns_)
+        params, seed = self.params_, int(rng.integers(2**63))
+
+        def draw(numbers: Array) -> Array:
+            rng = np.random.default_rng([seed, numbers[0]])
+            values = rng.standard_normal((len(numbers), len(params.noise))) * np.sqrt(params.noise)
+            values += self._form().draw_latents(params, len(numbers), rng) @ params.loadings.T
+            return self.scaling_.restore(values + params.mean)
+
+        width = self.n_features_in_
+        values = ArrayRows.of(np.arange(n), block_rows(width)).map(draw, width)
+        return (
+            values
+            if self.columns_ is None
+            else pd.DataFrame(values, None, self.columns_, copy=False)
+        )
 
     def model(self, X: Any, subsample: Any = None, **side: Any) -> Any:
         """The Pyro model at the fitted values: the sites ``z`` and ``x``, in the plate ``rows``.
@@ -121,7 +126,10 @@ class LinearModel(Gaps, Streaming, Bayesian):
         """Standardised loadings in the basis of `_scores`."""
         return self.params_.loadings
 
-    def _scores(self, raw: Array, block: Block, q: Any) -> Array:
+    def _transform(self, table: Table) -> Array:
+        return self._map(table, self._scores, self.n_components_)
+
+    def _scores(self, raw: Array, block: Any, q: Any) -> Array:
         return q.mean.T
 
     def _latent_covariance(self) -> Array:
@@ -134,17 +142,15 @@ class LinearModel(Gaps, Streaming, Bayesian):
         self, table: Table, function: Callable[[Array, Block, Any], Array], width: int
     ) -> Array:
         """Stack ``function(raw rows, their block, their q)``."""
-        form, device = self._form(), device_of(table.source, self.device)
+        return table.map(
+            partial(self._visit, device_of(table.source, self.device), function), width
+        )
 
-        def visit(raw: Array) -> Array:
-            block = self.scaling_.block(raw)
-            if device is None:
-                return function(raw, block, form.infer(self.params_, block))
-            return function(
-                raw, block, to_host(beside(form.infer, self.params_, to_device(block, device)))
-            )
-
-        return table.map(visit, width)
+    def _visit(self, device: Any, function: Callable[..., Array], raw: Array) -> Array:
+        block, infer = self.scaling_.block(raw), self._form().infer
+        if device is None:
+            return function(raw, block, infer(self.params_, block))
+        return function(raw, block, to_host(beside(infer, self.params_, to_device(block, device))))
 
     def _row_terms(self, raw: Array, block: Block, q: Any) -> Array:
         terms = np.empty((len(raw), 3))

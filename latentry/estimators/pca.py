@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from latentry.core import Array, DataWarning, IdentificationWarning, listing, warn
+from latentry.data.limits import require_memory
 from latentry.data.summary import Summary
 from latentry.data.tables import Table, as_table
 from latentry.data.threads import single_threaded
@@ -89,6 +90,9 @@ class PCA(Rotated):
         n_rows, n_columns = table.rows.n_rows, table.n_columns
         k = self._wanted(min(n_rows, n_columns))
         route, rng = self._route(table, k), np.random.default_rng(self.random_state)
+        side = {"scatter": n_columns, "wide": n_rows}.get(route, 0)
+        job = f"finding {k:,} axes of {n_rows:,} rows and {n_columns:,} columns"
+        require_memory(4 * side**2 + 3 * k * n_columns, job, "ask for fewer components")
         with single_threaded():
             summary = self._summary(table, scatter=route == "scatter")
             if n_rows < 2:
@@ -137,9 +141,8 @@ class PCA(Rotated):
 
     def transform(self, X: Any) -> Array:
         """The rows' scores."""
-        table = self._new_rows(X)
-        weights = self._score_weights()
-        return self._map(table, lambda centred: centred @ weights, self.n_components_)
+        table, spread = self._new_rows(X), np.sqrt(self.summary_.variance)
+        return table.project(self.mean_, spread, self._score_weights(), self._missing_message())
 
     def inverse_transform(self, Z: Any) -> Array:
         """The rows that scores ``Z`` stand for."""
@@ -153,16 +156,17 @@ class PCA(Rotated):
             np.log(lead).sum() + (n_columns - k) * np.log(rest) + n_columns * np.log(2 * np.pi)
         )
 
-        def density(centred: Array) -> Array:
-            scaled = centred / self.scale_
+        def density(raw: Array) -> Array:
+            scaled = (raw - self.mean_) / self.scale_
             scores = scaled @ self.components_.T
-            outside = ((scaled - scores @ self.components_) ** 2).sum(axis=1) * (k < n_columns)
+            scaled -= scores @ self.components_
+            outside = np.einsum("nd,nd->n", scaled, scaled) * (k < n_columns)
             return (
                 -(scores**2 @ (1 / lead) + outside / rest + constant) / 2
                 - np.log(self.scale_).sum()
             )
 
-        return self._map(table, density)
+        return table.map(density, missing=self._missing_message())
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `score_samples`."""
@@ -308,13 +312,11 @@ class PCA(Rotated):
 
     def _model_matrix(self, power: int) -> Array:
         self._check_fitted()
+        way_out = "use components_, explained_variance_ and noise_variance_"
+        require_memory(3 * self.n_features_in_**2, "a matrix of all columns", way_out)
         lead, rest = self._model_variances()
         off = rest**power if self.n_components_ < self.n_features_in_ else 0
         matrix = (self.components_.T * (lead**power - off)) @ self.components_ + off * np.eye(
             len(self.mean_)
         )
         return matrix * np.outer(self.scale_, self.scale_) ** power
-
-    def _map(self, table: Table, function: Any, width: int | None = None) -> Array:
-        mean = self.mean_
-        return table.map(lambda raw: function(raw - mean), width, missing=self._missing_message())

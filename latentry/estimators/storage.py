@@ -47,9 +47,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     """Read a model that ``save`` wrote."""
     with open(path, "rb") as file:
         try:
+            if any(entry.compress_type for entry in zipfile.ZipFile(file).infolist()):
+                raise ValueError("it is compressed")
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                if any(entry.compress_type for entry in archive.zip.infolist()):
-                    raise ValueError("it is compressed")
                 header = json.loads(archive["header"].tobytes())
                 if header["format"] != FORMAT:
                     raise ValueError("it holds something else")
@@ -162,9 +162,8 @@ def _estimator(name: str, state: dict[str, Any]) -> Estimator:
     kind = _public(name)
     if not (isinstance(kind, type) and issubclass(kind, Estimator)):
         raise ValueError(f"there is no estimator named {name!r}")
-    model = kind.__new__(kind)
+    model: Estimator = object.__new__(kind)
     # Arguments that were added after the file was written take their defaults.
-    vars(model).update(
-        {n: p.default for n, p in inspect.signature(kind).parameters.items()} | state
-    )
+    defaults = {n: p.default for n, p in inspect.signature(kind).parameters.items()}
+    model.__dict__.update(defaults | state)
     return model

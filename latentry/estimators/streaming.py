@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from latentry.core import Run, listing
+from latentry.core import Array, Run, listing
 from latentry.data.summary import Summary
 from latentry.data.tables import Table, as_table
 from latentry.data.threads import single_threaded
@@ -23,6 +23,8 @@ KEPT_HISTORY = 1000
 
 
 class Streaming(Fitted):
+    _held: Array | None
+
     def partial_fit(self, X: Any, y: Any = None, **side: Any) -> Self:
         """Update the fit with more rows, by one step of stochastic EM.
 

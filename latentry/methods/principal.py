@@ -14,13 +14,12 @@ from scipy.special import gammaln
 from latentry.core import Array, Rows
 from latentry.data.rows import block_rows
 from latentry.data.summary import Summary
+from latentry.data.tables import LARGE_OFFSET
 from latentry.data.threads import in_parallel
 from latentry.methods.eigen import leading_eigenpairs
 
 # Squaring the data has left too few digits of an eigenvalue this far below the largest.
 BLURRED = 1e-8
-# Beyond this many standard deviations, a mean is taken off the rows and not off their products.
-LARGE_OFFSET = 1e3
 
 
 def from_scatter(scatter: Array, k: int, rng: np.random.Generator) -> tuple[Array, Array]:

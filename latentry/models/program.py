@@ -64,7 +64,7 @@ def row_plate(data: Block, rows: Tensor | None) -> pyro.plate:
 
 def take(data: Block, rows: Tensor | None) -> Block:
     """A minibatch. What lies under the mask becomes zero, so that it reaches no gradient."""
-    parts = (data.values, data.observed, data.extra)
+    parts: list[Any] = [data.values, data.observed, data.extra]
     values, observed, extra = (a if a is None or rows is None else a[rows] for a in parts)
     return Block(values if observed is None else values.where(observed, 0.0), observed, extra)
 

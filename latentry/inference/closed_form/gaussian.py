@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dtrtri
 
 from latentry.core import NOISE_FLOOR, Additive, Array, Block, Elbo, Linear, Rows, Run, Scatter
 from latentry.inference.closed_form import packed, starts
@@ -129,12 +130,18 @@ class Gaussian(ClosedForm):
         return starts.rivals(run, self.stalled(run), rows, self.groups, rng)
 
 
+def unit_responses(params: Linear) -> Normal:
+    """The ``q`` of D complete rows, each one unit from the mean in its own column."""
+    weighted = params.loadings.T / params.noise
+    precision = weighted @ params.loadings
+    precision.flat[:: len(precision) + 1] += 1
+    root = dtrtri(dpotrf(precision, lower=True)[0], lower=True)[0]  # NumPy's wrappers cost more
+    return Normal(root.T @ (root @ weighted), root[:, :, None])
+
+
 def leverage(params: Linear) -> Array:
     """``w' C w / noise`` for a complete row: near one where a column alone fixes part of ``z``."""
-    scaled = params.loadings / np.sqrt(params.noise)[:, None]
-    precision = scaled.T @ scaled + np.eye(scaled.shape[1])
-    whitened = scaled @ np.linalg.inv(np.linalg.cholesky(precision)).T
-    return np.einsum("dk,dk->d", whitened, whitened)
+    return np.einsum("dk,kd->d", params.loadings, unit_responses(params).mean)
 
 
 def expanded(params: Linear, moments: Moments) -> Linear:
@@ -165,17 +172,13 @@ def principal_axes(params: Linear) -> Linear:
 def _scatter_statistics(params: Linear, block: Scatter) -> Statistics:
     """The sums of `Gaussian.e_step`, at a cost that is free of the number of rows."""
     n, k = block.n_rows, params.loadings.shape[1]
-    weighted = params.loadings.T / params.noise
-    precision = weighted @ params.loadings
-    precision.flat[:: k + 1] += 1
-    factor = np.linalg.cholesky(precision)
-    root = np.linalg.inv(factor)
-    gain = root.T @ (root @ weighted)  # the posterior mean is gain @ (x - b)
+    unit = unit_responses(params)
+    gain, root = unit.mean, unit.root[:, :, 0]  # the posterior mean is gain @ (x - b)
     cross = np.zeros((k + 1, len(block.matrix)))
     cross[:k] = gain @ block.matrix
     center = np.ones(k + 1)
     center[:k] = -gain @ params.mean
     latent = n * center[:, None] * center
     latent[:k, :k] += cross[:k] @ gain.T + n * (root.T @ root)
-    entropy = n * (k * (LOG_2PI + 1) / 2 - np.log(factor.diagonal()).sum())
+    entropy = n * (k * (LOG_2PI + 1) / 2 + np.log(root.diagonal()).sum())
     return Statistics(Moments(block.matrix.diagonal(), cross, latent, latent, 0.0), entropy)

@@ -159,7 +159,9 @@ def pooled(sums: Array, counts: Array, groups: Array | None) -> Array:
 
 def predicted_mean(params: Linear, q: Any) -> Array:
     """(n, D)"""
-    return q.mean.T @ params.loadings.T + params.mean
+    xp = namespace(q.mean)  # one product is quicker than a product and a sum
+    u = xp.concat([q.mean, xp.ones_like(q.mean[:1])])
+    return u.T @ xp.concat([params.loadings.T, params.mean[None]])
 
 
 def predicted_variance(params: Linear, q: Any) -> Array:
@@ -174,10 +176,13 @@ def _signal_variance(params: Linear, q: Any) -> Array:
 
 
 def row_t1(params: Linear, block: Block, q: Any) -> Array:
-    xp = namespace(block.values)
-    cells = (block.values - predicted_mean(params, q)) ** 2
-    cells += _signal_variance(params, q)
-    constants, mask = xp.log(params.noise) + LOG_2PI, mask_of(block)
+    xp, mask = namespace(block.values), mask_of(block)
+    cells = predicted_mean(params, q)
+    cells -= block.values
+    cells *= cells
+    constants, signal = xp.log(params.noise) + LOG_2PI, _signal_variance(params, q)
     if mask is None:
-        return -(cells @ (1 / params.noise) + constants.sum()) / 2
-    return -((cells * mask) @ (1 / params.noise) + mask @ constants) / 2
+        return -(cells @ (1 / params.noise) + signal @ (1 / params.noise) + constants.sum()) / 2
+    cells += signal
+    cells *= mask
+    return -(cells @ (1 / params.noise) + mask @ constants) / 2
