@@ -45,3 +45,16 @@ def listings(n_rows, seed=0, noise=0.7):
         rows.append(10 + has @ effects + rng.normal(0, noise, len(COLUMNS)))
         truth.append(has)
     return pd.DataFrame(rows, columns=COLUMNS), texts, pd.DataFrame(truth, columns=[*ATTRIBUTES])
+
+
+def error_ratio(predicted, actual, training):
+    """The squared error of the predictions, over that of the training rows' mean."""
+    actual = np.asarray(actual)
+    errors = (np.asarray(predicted) - actual, np.asarray(training).mean(axis=0) - actual)
+    return (errors[0] ** 2).sum() / (errors[1] ** 2).sum()
+
+
+def found(labels, truth):
+    """The attributes that some question's answers, or their opposites, match in 85% of rows."""
+    matches = {name: labels.eq(truth[name].to_numpy(), axis=0).mean() for name in truth}
+    return [name for name, match in matches.items() if (abs(match - 0.5) >= 0.35).any()]

@@ -40,7 +40,7 @@ def ssc():
     for dims, n_columns in [((2, 2, 3, 3), 10), ((5,) * 5, 30), ((10,) * 10, 100)]:
         X, truth, _ = planted(dims, n_columns, 5000 // len(dims), noise=0.01, seed=7)
         model = lt.SubspaceClustering(len(dims))
-        seconds, labels = timed(lambda: model.fit_predict(X))  # noqa: B023
+        seconds, labels = timed(lambda: model.fit_predict(X))
         points = directions(X, affine=False)
         ours, peer_seconds, excess = sparse_coefficients(points, 20), 0.0, []
         for i in range(0, len(X), 25):
@@ -79,7 +79,7 @@ def digits():
         scores, times = [], []
         for seed in range(5):
             model.set_params(random_state=seed)
-            seconds, labels = timed(lambda: model.fit_predict(X), most=1)  # noqa: B023
+            seconds, labels = timed(lambda: model.fit_predict(X), most=1)
             scores.append(accuracy(truth, labels))
             times.append(seconds)
         yield {

@@ -131,6 +131,39 @@ def test_a_large_file_is_streamed(survey, monkeypatch):
         np.testing.assert_allclose(lt.read_table(name), lt.read_table("whole.csv"), rtol=1e-4)
 
 
+def test_a_large_file_is_fitted_on_a_sample_and_never_held_whole(monkeypatch):
+    rng = np.random.default_rng(0)
+    truth = pd.DataFrame(rng.normal(size=(4000, 1)) + 0.3 * rng.normal(size=(4000, 3)))
+    given = truth.add_prefix("x").round(3).assign(rare=np.nan)
+    given.loc[::4, "x0"], given.loc[3990:, "rare"] = np.nan, rng.normal(size=10)
+    given.to_csv("in.csv", index=False)
+    for module, name in [
+        (files, "STREAM_BYTES"),
+        (reading, "STREAM_BYTES"),
+        (grids, "BLOCK_BYTES"),
+    ]:
+        monkeypatch.setattr(module, name, 20_000)
+    monkeypatch.setattr("latentry.cli.impute.SAMPLE_CELLS", 4000)
+    monkeypatch.setattr(TableFile, "frame", None)
+    assert impute("in.csv", "-o", "out.csv", "-m", "2") == 0
+    sd = np.sqrt(0.09 + 1 / (1 + 2 / 0.09))  # of x0, given x1 and x2
+    for name, expected in [("out", sd), ("out_01", sd * 2**0.5), ("out_02", sd * 2**0.5)]:
+        filled = pd.read_csv(f"{name}.csv")
+        assert filled.notna().all(axis=None)
+        assert (filled.x0 - truth[0])[::4].std() == pytest.approx(expected, rel=0.1)
+
+
+def test_captions_pass_through_and_an_empty_row_is_named(survey, tmp_path, capsys):
+    lines = (tmp_path / "in.csv").read_text().splitlines()
+    lines[1:1], lines[6:6] = [",,points,EUR,stars"], [",,,,"]
+    (tmp_path / "in.csv").write_text("\n".join(lines))
+    assert impute("in.csv", "-o", "out.csv") == 0
+    assert (tmp_path / "out.csv").read_text().splitlines()[:4] == lines[:4]
+    printed = capsys.readouterr().err
+    assert "line 2 is taken for units" in printed
+    assert "line 7 (data row 5) has nothing observed" in printed
+
+
 def test_the_input_is_not_overwritten_by_accident(survey, tmp_path, capsys):
     before = (tmp_path / "in.csv").read_bytes()
     (tmp_path / "link.csv").symlink_to("in.csv")
@@ -149,7 +182,7 @@ def test_a_failed_run_leaves_no_file(survey, tmp_path, monkeypatch):
         raise OSError("the disk is full")
 
     (tmp_path / "out.csv").write_text("older")
-    monkeypatch.setattr(lt.Imputer, "iter_multiple", fail)
+    monkeypatch.setattr(lt.Imputer, "samplers", fail)
     assert impute("in.csv", "-o", "out.csv", "--interval", "0.9", "-m", "2") == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv"]
     assert (tmp_path / "out.csv").read_text() == "older"
@@ -159,6 +192,7 @@ def test_a_failed_run_leaves_no_file(survey, tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         (["-o", "no/out.csv"], "does not exist"),
+        (["-o", "out.csv", "--scheduler", "unused"], "omit --scheduler"),
         (["-o", "out.xls"], "not supported"),
         (["-o", "out.csv", "--interval", "90"], "between 0 and 1"),
         (["-o", "out.csv", "--bounds", "score"], "COLUMN=LOW:HIGH"),

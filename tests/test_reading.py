@@ -56,6 +56,7 @@ FORMS = {
     "footer": "a,b\n1.5,-2\n,1250.25\n3,\n\nSource: the 2024 wave\n",
     "thousands": 'a,b\n1.5,\u22122\n,"1,250.25"\n3,\n',
     "german thousands": "a;b\n1,5;-2\n;1.250,25\n3;\n",
+    "trailing minus": "a,b\n1.5,2-\n,1250.25\n3,\n",
     "units": 'a,b\n1.5%,($2)\n,"$1,250.25"\n3%,\n',
 }
 
@@ -63,6 +64,29 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_as_people_save_it_gives_the_clean_table(read, form):
     pd.testing.assert_frame_equal(read(FORMS[form]), CLEAN)
+
+
+@pytest.mark.parametrize("rows", ["kg,cm", "-,-", '"How much\nis it?",Why?\n{a},{b}'])
+def test_units_and_questions_below_the_names_are_no_data(read, rows):
+    with pytest.warns(lt.DataWarning, match="is taken for units or captions"):
+        pd.testing.assert_frame_equal(read(FORMS["clean"].replace("\n", f"\n{rows}\n", 1)), CLEAN)
+
+
+def test_a_first_row_of_gaps_or_with_one_word_is_no_caption(read):
+    assert read("a,b\n-,-\n1.5,-\n2,3\n").shape == (3, 2)
+    with pytest.raises(ValueError, match="column 'a': 'oops'"):
+        read("a,b\noops,\n1.5,4\n2,3\n")
+
+
+def test_a_sheet_may_mix_numbers_with_decimal_commas_in_text(tmp_path):
+    path = tmp_path / "mixed.xlsx"
+    pd.DataFrame({"a": ["1,5", "2,5", 1.234], "b": [3.125, "4,5", 5]}).to_excel(path, index=False)
+    for options in ({}, {"decimal": ","}):
+        assert lt.read_table(path, **options).values.tolist() == [
+            [1.5, 3.125],
+            [2.5, 4.5],
+            [1.234, 5],
+        ]
 
 
 def test_a_row_of_separators_is_a_row_with_nothing_observed(read):

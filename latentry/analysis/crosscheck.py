@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from latentry.core import Array
+from latentry.core import Array, T
 from latentry.estimators.base import check_choice
 from latentry.estimators.cases import Case, Show, SviEnd, Terms
 from latentry.estimators.progress import progress_line
@@ -48,12 +49,15 @@ class CrossCheck:
         How far SVI ended below the fit, by cause.
     gaps : Series or None
         The exact posterior's terms less the fit's, where ``q`` is approximate.
+    seconds : dict
+        The time behind each row of ``terms`` but the first.
     """
 
     terms: pd.DataFrame
     checks: pd.DataFrame
-    shortfall: pd.Series | None = None
-    gaps: pd.Series | None = None
+    shortfall: pd.Series | None
+    gaps: pd.Series | None
+    seconds: dict[str, float]
 
     @property
     def passed(self) -> bool:
@@ -106,9 +110,11 @@ def crosscheck(
     >>> lt.crosscheck(lt.PPCA(1).fit(X), X, engines=()).passed
     True
     """
+    if not hasattr(fit, "_case"):
+        raise TypeError(f"{type(fit).__name__} has no Pyro pair to be checked against")
     engines, rng = chosen_engines(engines), np.random.default_rng(random_state)
     with isolated(rng), progress_line("cross-check", getattr(fit, "progress", None)) as show:
-        return examine(case_of(fit, X, **side), engines, rng, show)
+        return _examine(fit._case(X, **side), engines, rng, show)
 
 
 def chosen_engines(engines: Sequence[str]) -> list[str]:
@@ -118,25 +124,28 @@ def chosen_engines(engines: Sequence[str]) -> list[str]:
     return engines
 
 
-def case_of(fit: Any, X: Any, **side: Any) -> Case:
-    if not hasattr(fit, "_case"):
-        raise TypeError(f"{type(fit).__name__} has no Pyro pair to be checked against")
-    return fit._case(X, **side)
+def _examine(
+    case: Case, engines: Sequence[str], rng: np.random.Generator, show: Show
+) -> CrossCheck:
+    seconds: dict[str, float] = {}
 
+    def timed(name: str, function: Callable[..., T], *arguments: Any) -> T:
+        start = perf_counter()
+        result = function(*arguments)
+        seconds[name] = perf_counter() - start
+        return result
 
-def examine(case: Case, engines: Sequence[str], rng: np.random.Generator, show: Show) -> CrossCheck:
-    """`crosscheck` for a `Case`. Call it inside `isolated`."""
-    own, pyro = case.own(), case.pyro()
+    own, pyro = case.own(), timed("pyro", case.pyro)
     rows, checks = {"em": own, "pyro": pyro}, _exact_checks(case, own, pyro)
     shortfall = gaps = None
-    if "svi" in engines and (end := _best_svi(case, pyro, rng, show)) is not None:
+    if "svi" in engines and (end := timed("svi", _best_svi, case, pyro, rng, show)) is not None:
         rows["svi"] = end.terms
         levels = np.array([pyro.values[3], end.at_best_q, end.total, end.terms.values[3]])
         shortfall = pd.Series([*(levels[:-1] - levels[1:]), levels[0] - levels[3]], CAUSES)
         allowed = case.svi_allowed + _noise(pyro, end.terms)[3] / case.n_rows
         checks["SVI reaches EM"] = (abs(pyro.values[3] - end.total) / case.n_rows, allowed)
     if "nuts" in engines:
-        if (sampled := case.nuts(rng, show)) is not None:
+        if (sampled := timed("nuts", case.nuts, rng, show)) is not None:
             rows["nuts"] = exact = _with_entropy(sampled, case.evidence())
             checks |= _posterior_checks(case, own, exact)
             gaps = None if case.exact_q else pd.Series(exact.values - own.values, TERMS)
@@ -147,7 +156,7 @@ def examine(case: Case, engines: Sequence[str], rng: np.random.Generator, show: 
     terms = pd.DataFrame([np.concatenate(row) for row in rows.values()], list(rows), columns)
     outcomes = pd.DataFrame(list(checks.values()), list(checks), ["value", "tolerance"])
     outcomes["passed"] = outcomes["value"] <= outcomes["tolerance"]
-    return CrossCheck(terms, outcomes, shortfall, gaps)
+    return CrossCheck(terms, outcomes, shortfall, gaps, seconds)
 
 
 def _exact_checks(case: Case, own: Terms, pyro: Terms) -> Checks:

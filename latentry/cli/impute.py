@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -45,6 +45,8 @@ def impute(
     from latentry.data.files import is_large
     from latentry.data.writing import check_target, write_draft
 
+    if source.scheduler is not None:
+        raise ValueError("impute streams a file of any size on this machine; omit --scheduler")
     if not 0 <= m <= MOST_COPIES:
         raise ValueError(f"-m must lie between 0 and {MOST_COPIES}, not {m}")
     if interval is not None and not 0 < interval < 1:
@@ -53,7 +55,7 @@ def impute(
     tags = ["lower", "upper"] * (interval is not None)
     tags += [str(number).zfill(max(len(str(m)), 2)) for number in range(1, m + 1)]
     paths = [output, *(_tagged(output, tag) for tag in tags)]
-    table = source.open(stream=is_large(source.file) and not m)
+    table = source.open(stream=is_large(source.file))
     for path in paths:
         check_target(table, path, overwrite_input and path == output)
     X, counts, n_rows = _rows_to_fit(table, seed)
@@ -105,11 +107,27 @@ def _rows_to_fit(table: Any, seed: int) -> tuple[Any, Any, int]:
 def _fillings(imputer: Any, table: Any, X: Any, interval: float | None, m: int) -> Iterator[Any]:
     """For each file to write, the blocks of rows, each with its filled copy."""
     blocks = table.blocks if table.stream else lambda: [X]
-    yield ((block, imputer.impute(block)) for block in blocks())
+    yield ((block, imputer.impute(block)) for block in _noting_empty_rows(blocks(), table))
     for end in range(2 * (interval is not None)):
         yield ((block, imputer.impute_interval(block, interval)[end]) for block in blocks())
     if m:
-        yield from ([(X, copy)] for copy in imputer.iter_multiple(X, m))
+        for fill in imputer.samplers(X, m):
+            yield ((block, fill(block)) for block in blocks())
+
+
+def _noting_empty_rows(blocks: Iterable[Any], table: Any) -> Iterator[Any]:
+    """Such a row may be a spacer, and no case at all."""
+    from latentry.core import DataWarning, warn
+
+    noted = False
+    for block in blocks:
+        if not noted and (noted := (empty := block.isna().all(axis=1)).any()):
+            warn(
+                f"{table.place(empty.idxmax())} has nothing observed; "
+                "any such row is filled with the columns' means",
+                DataWarning,
+            )
+        yield block
 
 
 def _tagged(path: Path, tag: str) -> Path:

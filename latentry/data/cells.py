@@ -43,7 +43,8 @@ def _number(decimal: str) -> str:
     grouped = rf"[1-9]\d{{0,2}}(?:(?:,\d\d)*[{_OTHER[decimal]}{_GROUPERS}]\d{{3}})+"
     digits = rf"(?:(?:{grouped}|\d+)(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
     signed = f"(?:{_SIGN}{_PREFIX}|{_PREFIX}{_SIGN}){digits}{_SUFFIX}"
-    return rf"^(?:{signed}|{_PREFIX}\({_PREFIX}{digits}{_SUFFIX}\))$"
+    in_accounts = rf"{_PREFIX}(?:\({_PREFIX}{digits}{_SUFFIX}\)|{digits}-{_SUFFIX})"
+    return f"^(?:{signed}|{in_accounts})$"
 
 
 _NUMBER = {decimal: _number(decimal) for decimal in _OTHER}
@@ -131,7 +132,7 @@ def is_plain(column: Array, decimal: str, missing: Sequence[str]) -> bool:
 
 
 def _spelt_numbers(column: Array, decimal: str) -> Array:
-    """Numbers with thousands marks, currency or percent signs, or brackets for a minus."""
+    """Numbers with thousands marks, currency or percent signs, or a minus as accounts have it."""
     stray = pc.index(pc.match_substring_regex(column, _NUMBER[decimal]), False).as_py()
     if stray >= 0:
         value = column[stray].as_py()
@@ -144,6 +145,7 @@ def _spelt_numbers(column: Array, decimal: str) -> Array:
         raise StrayCell(stray, column[stray].as_py(), "is in another unit than its column")
     column = pc.replace_substring_regex(column, "[(\u2212]", "-")
     column = pc.replace_substring_regex(column, rf"[^-+\deE{decimal}]", "")
+    column = pc.replace_substring_regex(column, "^(.*)-$", r"-\1")
     return pc.cast(pc.replace_substring(column, ",", "."), pa.float64())
 
 

@@ -28,8 +28,8 @@ Groups: TypeAlias = tuple[tuple[int, ...], ...]
 class Binary(Linear):
     """``p(z | labels)`` is proportional to ``exp(logits[label] @ z + z @ coupling @ z / 2)``.
 
-    The labelled features come first. The last three fields describe the fit and are not learned
-    by it.
+    The labelled features come first. Under a regression prior, each label that is given adds its
+    ``label_effects`` to the logits. The last four fields are settled before EM, which holds them.
     """
 
     logits: Array  # (3, K), by label
@@ -37,6 +37,7 @@ class Binary(Linear):
     groups: Groups  # a partition of the features
     counts: Array  # (3, K) training rows with each label
     heeded: Array  # (K,) false where the labels say nothing of the data, or there are none
+    label_effects: Array  # (2, L, K) of a no and of a yes; L is zero under any other prior
 
 
 class Ties(NamedTuple):

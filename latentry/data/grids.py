@@ -35,7 +35,7 @@ BLOCK_ROWS = 200  # the fewest in a block, however long they are
 def file_kind(path: Path) -> str:
     """Say "workbook", "parquet" or "text", by the suffix."""
     suffix = path.suffix.lower()
-    if suffix in (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".dta", ".zip"):
+    if suffix in (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".dta", ".zip", ".npy"):
         raise ValueError(f"{suffix} files are not supported; use .xlsx, .csv or .parquet")
     kinds = {".xlsx": "workbook", ".xlsm": "workbook", ".parquet": "parquet", ".pq": "parquet"}
     return kinds.get(suffix, "text")

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from latentry.data.cells import is_value, looks_numeric
 SEPARATORS = "\t;|, "
 HEAD_RECORDS = 100
 HEAD_CHARACTERS = 1 << 20
+MOST_CAPTIONS = 3
 _SUMMARY = re.compile(r"((grand|sub) ?)?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
 
 
@@ -139,8 +140,28 @@ def find_layout(
     if body and separator and all(len(row.cells) == len(names) + 1 for row in body):
         # R leaves out the name of its row names; other programs end each row with a separator.
         names.insert(0 if any(row.cells[-1].strip() for row in body) else len(names), "")
-    n_lines = len(re.findall(r"\r\n|\r|\n", top.text.rstrip("\r\n"))) + 1
-    return Layout(tuple(names), top.line + n_lines, separator)
+    last = [top, *_captions(body)][-1]
+    n_lines = len(re.findall(r"\r\n|\r|\n", last.text.rstrip("\r\n"))) + 1
+    return Layout(tuple(names), last.line + n_lines, separator)
+
+
+def _captions(body: Sequence[Record]) -> Sequence[Record]:
+    """The rows of units or of questions that stand between the names and the data."""
+    numeric = [{j for j, cell in enumerate(row.cells) if looks_numeric(cell)} for row in body[:12]]
+    columns = set[int]().union(*numeric)
+    start = next((i for i, found in enumerate(numeric) if found), 0)
+    below = {cell.strip() for row in body[start:] for cell in row.cells}
+
+    def is_caption(row: Record) -> bool:
+        cells = [cell.strip() for j, cell in enumerate(row.cells) if j in columns]
+        # A dash is "no unit" here, unless the data use it for a gap.
+        words = [c for c in cells if not is_value(c) or (c == "-" and c not in below)]
+        return len(words) > max(len(columns) / 2, 1)
+
+    captions = list(takewhile(is_caption, body[: min(start, MOST_CAPTIONS)]))
+    for row in captions:
+        warn(f"line {row.line} is taken for units or captions, and is not modelled", DataWarning)
+    return captions
 
 
 def _find_header(head: Sequence[Record]) -> tuple[int, bool]:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from latentry.core import Array, DataWarning, listing, warn
 from latentry.data import cells
 from latentry.data.grids import BLOCK_BYTES, Grid
+from latentry.data.workbook import read_sheet
 
 MAX_BYTES = 4 << 30  # of a table that is read whole
 STREAM_BYTES = 16 << 20  # held at a time of one that is not
@@ -111,7 +112,10 @@ class TableFile(Grid):
             ]
         if self._plain:
             decimal = self.decimal
-        self._survey(next(self._tables(), None) if stream else self._whole(), chosen, decimal)
+        self._survey(self._first(), chosen, decimal)
+        if self.kind == "workbook" and self.decimal == ",":
+            self._sheet_rows = read_sheet(self.path, self.sheet, ",")[1]
+            self._survey(self._first(), chosen, ",")
 
     def frame(self) -> pd.DataFrame:
         """The modelled columns of every row."""
@@ -151,6 +155,9 @@ class TableFile(Grid):
 
     def _tables(self) -> Iterator[pa.Table]:
         return _joined(self._batches(), STREAM_BYTES)
+
+    def _first(self) -> pa.Table | None:
+        return next(self._tables(), None) if self.stream else self._whole()
 
     def _whole(self) -> pa.Table | None:
         tables, size = list[pa.Table](), 0

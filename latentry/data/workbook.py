@@ -53,13 +53,16 @@ def _choose_sheet(book: Any, name: str | None) -> Any:
     return book[name]
 
 
-def read_sheet(path: Path, name: str | None) -> tuple[str, list[Record]]:
-    """A sheet's name and its rows. A formula gives the value that was saved with it."""
+def read_sheet(path: Path, name: str | None, decimal: str = ".") -> tuple[str, list[Record]]:
+    """A sheet's name and its rows. A formula gives the value that was saved with it.
+
+    Cells that hold numbers are spelt with ``decimal``, to match those that were typed as text.
+    """
     with closing(open_workbook(path, read_only=True)) as book:
         sheet = _choose_sheet(book, name)
         rows, formulas, width = [], set(), 1
         for i, row in enumerate(_rows(sheet)):
-            cells = [_as_text(cell) for cell in row]
+            cells = [_as_text(cell, decimal) for cell in row]
             formulas |= {(i, j) for j, cell in enumerate(row) if cell.data_type == "f"}
             while cells and not cells[-1]:
                 cells.pop()
@@ -77,7 +80,7 @@ def read_sheet(path: Path, name: str | None) -> tuple[str, list[Record]]:
             for i, row in enumerate(_rows(book[sheet.title])):
                 for j, cell in enumerate(row):
                     if (i, j) in formulas and has_saved_value(cell):
-                        rows[i][j] = _as_text(cell)
+                        rows[i][j] = _as_text(cell, decimal)
     padded = (cells + [""] * (width - len(cells)) for cells in rows)
     return sheet.title, [Record(i, cells) for i, cells in enumerate(padded, 1)]
 
@@ -87,8 +90,10 @@ def has_saved_value(cell: Any) -> bool:
     return cell.value is not None or cell.data_type != "n"
 
 
-def _as_text(cell: Any) -> str:
+def _as_text(cell: Any, decimal: str) -> str:
     value = cell.value
+    if isinstance(value, float):
+        return str(value).replace(".", decimal)
     if isinstance(value, int) and set(cell.number_format) == {"0"}:
         return str(value).zfill(len(cell.number_format))  # 7, shown as 007
     return "" if value is None else str(value).removesuffix(" 00:00:00" * cell.is_date)

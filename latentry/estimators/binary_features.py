@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from latentry.core import NOISE_FLOOR, Array, IdentificationWarning, Rows, Run, listing, warn
+from latentry.core import NOISE_FLOOR, Array, Block, IdentificationWarning, Rows, Run, listing, warn
 from latentry.data.features import (
     LARGEST_GROUP,
     MOST_EXACT,
     MOST_SUMMED,
     NO,
-    UNLABELLED,
     YES,
     Binary,
     Groups,
@@ -35,11 +34,13 @@ from latentry.inference.closed_form import packed
 from latentry.inference.closed_form.binary.arrangement import arranged
 from latentry.inference.closed_form.binary.form import BinaryForm
 from latentry.inference.closed_form.binary.prior import Grouped, Independent
+from latentry.inference.closed_form.binary.regression import Regression
 
 if TYPE_CHECKING:
     from latentry.models.program import Program
 
 FAMILIES = ("factorized", "blocks", "lowrank", "exact")
+PRIORS = {"independent": Independent, "grouped": Grouped, "regression": Regression}
 
 
 class BinaryFeatures(BinaryPrediction, BinaryPosterior, Views):
@@ -59,8 +60,9 @@ class BinaryFeatures(BinaryPrediction, BinaryPosterior, Views):
     label_noise : {"asymmetric", "symmetric"} or float
         Learn a feature's probability after a yes and after a no apart, or as one error rate.
         A number fixes the error rate, and 0 takes the labels as true.
-    prior : {"independent", "grouped"}
-        "grouped" learns how the features of each group go together.
+    prior : {"independent", "grouped", "regression"}
+        "grouped" learns how the features of each group go together. "regression" lets all the
+        labels bear on every feature, free ones too, which suits prediction from real labels.
     groups : list of lists, optional
         Features, by name or position, at most 8 to a group. By default groups of up to
         ``group_size`` are discovered.
@@ -174,11 +176,11 @@ class BinaryFeatures(BinaryPrediction, BinaryPosterior, Views):
 
     @property
     def label_rates_(self) -> pd.DataFrame:
-        own, logits = np.eye(self.n_components_, self.n_labels_, dtype=bool), self.params_.logits
-        rates = {}
+        form, own, rates = self._form(), np.eye(self.n_labels_, dtype=bool), {}
         for name, label in {"no": NO, "yes": YES}.items():
-            told = np.where(own, logits[label, :, None], logits[UNLABELLED, :, None])
-            rates[name] = self._form().before_data(self.params_, told).mean.diagonal()
+            told = Block(np.empty((len(own), 0)), extra=np.where(own, label, np.nan))
+            logits = form.marks(self.params_, told).logits(self.params_)
+            rates[name] = form.before_data(self.params_, logits).mean.diagonal()[: len(own)]
         return pd.DataFrame(rates, self._component_names()[: self.n_labels_])
 
     @property
@@ -196,11 +198,12 @@ class BinaryFeatures(BinaryPrediction, BinaryPosterior, Views):
         params, ties = self.params_, self._form().prior.ties(self.params_)
         rates = np.count_nonzero((ties.total(params.counts) > 0) & ties.learned)
         linear = params.loadings.size + len(params.mean) + len(np.unique(self._noise_groups()))
-        return int(linear + rates + np.count_nonzero(params.coupling) // 2)
+        slopes = np.count_nonzero(np.abs(np.diff(params.label_effects, axis=0)) > 1e-6)
+        return int(linear + rates + slopes + np.count_nonzero(params.coupling) // 2)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        check_choice("prior", self.prior, ("independent", "grouped"))
+        check_choice("prior", self.prior, PRIORS)
         check_choice("noise", self.noise, ("shared", "per_column"))
         if isinstance(self.label_noise, str):
             check_choice("label_noise", self.label_noise, ("asymmetric", "symmetric"))
@@ -218,6 +221,10 @@ class BinaryFeatures(BinaryPrediction, BinaryPosterior, Views):
             raise ValueError("prior='grouped' needs a q that can follow it: use family='blocks'")
         if self.prior == "grouped" and self.label_noise != "asymmetric":
             raise ValueError("prior='grouped' has no single error rate: leave label_noise unset")
+        if self.prior == "regression" and self.label_noise not in ("asymmetric", 0):
+            raise ValueError(
+                "prior='regression' has no single error rate: label_noise may be 0 or unset"
+            )
 
     def _side_columns(self, X: Any, fitting: bool, labels: Any = None) -> Array | None:  # type: ignore[override]
         values, names = (None, None) if labels is None else as_labels(labels, X)
@@ -273,7 +280,7 @@ class BinaryFeatures(BinaryPrediction, BinaryPosterior, Views):
         self._check_family()
         if self.family == "exact":
             check_summable(self.n_components_, MOST_EXACT, "family='exact'")
-        prior = (Grouped if self.prior == "grouped" else Independent)(self.label_noise)
+        prior = PRIORS[self.prior](self.label_noise)
         groups = self._given_groups(), self.group_size
         shape = self.n_components_, self._noise_groups()
         return BinaryForm(*shape, self.family, prior, *groups, self.rank, not self.accelerate)

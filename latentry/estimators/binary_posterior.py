@@ -16,7 +16,6 @@ from latentry.inference import align
 from latentry.inference.closed_form import packed
 from latentry.inference.closed_form.binary.arrangement import rearranged
 from latentry.inference.closed_form.binary.form import BinaryForm
-from latentry.inference.closed_form.binary.prior import with_base_rates
 from latentry.inference.closed_form.binary.sampler import BinarySampler
 from latentry.priors import Prior, Priors
 
@@ -43,7 +42,7 @@ class BinaryPosterior(LinearModel):
 
     @property
     def _posterior_engines(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("nuts", "svi") if self.prior == "grouped" else ("gibbs", "nuts", "svi")
+        return ("gibbs", "nuts", "svi") if self.prior == "independent" else ("nuts", "svi")
 
     @property
     def _draw_dims(self) -> dict[str, tuple[str, ...]]:  # type: ignore[override]
@@ -89,7 +88,9 @@ class BinaryPosterior(LinearModel):
         marks = form.marks(self.params_, data)
         for draws in super()._runs(engine, data, *rest):
             tallies = [(params, form.prior.expected(params, marks)) for params in self._each(draws)]
-            draws["logits"] = np.array([with_base_rates(*pair).logits for pair in tallies])
+            draws["logits"] = np.array(
+                [form.prior.with_base_rates(*pair).logits for pair in tallies]
+            )
             if marks.counts[:2].any():
                 rates = [tally.error_rates[: self.n_labels_] for _, tally in tallies]
                 draws["error_rates"] = np.array(rates)

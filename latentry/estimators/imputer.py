@@ -12,9 +12,10 @@ from scipy.special import ndtri
 
 from latentry.core import Array, ConvergenceWarning, Linear, listing, warn
 from latentry.data.domains import Domains
+from latentry.data.limits import require_memory
 from latentry.data.scaling import Scaling
 from latentry.data.tables import Table, as_table
-from latentry.data.threads import single_threaded
+from latentry.data.threads import in_parallel, single_threaded
 from latentry.estimators.anomalies import Anomalies
 from latentry.estimators.base import Transformer, check_count, check_number
 from latentry.estimators.fitting import _warn_of_set_aside
@@ -124,17 +125,31 @@ class Imputer(Anomalies, Transformer):
         Each copy has its own parameters, so the copies differ by all that is not known. Draws of
         a rating scale are among its levels. The seed defaults to the estimator's.
         """
-        return list(self.iter_multiple(X, m, random_state))
-
-    def iter_multiple(self, X: Any, m: int = 20, random_state: Any = None) -> Iterator[Any]:
-        """The same copies one at a time, where they would not all fit in memory."""
         check_count("m", m)
-        table, streams = self._new_rows(X), bootstrap.streams(m, random_state, self.random_state)
+        table = self._new_rows(X)
         raw = self._dense(table)
+        require_memory(m * raw.size, f"{m} copies of the table", "make them in turn with samplers")
         rows = _standardised(self.scaling_, raw)
-        draws = self.ensemble_.draws(rows, self.n_samples_, streams)
-        fills = (self._restore(raw, rows, values, self.domains_.snap) for values in draws)
-        return map(table.like_source, fills)
+        draws = list(self._draws(rows, m, random_state))
+        with single_threaded():
+            copies = list(in_parallel(partial(self._drawn, raw, rows), draws))
+        return [table.like_source(copy) for copy in copies]
+
+    def samplers(self, X: Any, m: int = 20, random_state: Any = None) -> Iterator[Callable]:
+        """A function for each of those copies, for tables or copies that do not fit in memory.
+
+        Each keeps its own parameters, and fills whatever block of rows it is given. ``X`` is the
+        table of the fit.
+        """
+
+        def fill(draw: ensemble.Draw, block: Any) -> Any:
+            table = self._new_rows(block)
+            raw = self._dense(table)
+            return table.like_source(self._drawn(raw, _standardised(self.scaling_, raw), draw))
+
+        raw = self._dense(self._new_rows(X))
+        draws = self._draws(_standardised(self.scaling_, raw), m, random_state)
+        return (partial(fill, draw) for draw in draws)
 
     @property
     def bounds_(self) -> pd.DataFrame:
@@ -158,6 +173,14 @@ class Imputer(Anomalies, Transformer):
 
     def _component_names(self) -> list[Any]:
         return list(getattr(self, "feature_names_in_", [f"x{j}" for j in range(len(self._labels))]))
+
+    def _draws(self, rows: Array, m: int, random_state: Any) -> Iterator[ensemble.Draw]:
+        check_count("m", m)
+        streams = bootstrap.streams(m, random_state, self.random_state)
+        return self.ensemble_.draws(rows, self.n_samples_, streams)
+
+    def _drawn(self, raw: Array, rows: Array, draw: ensemble.Draw) -> Array:
+        return self._restore(raw, rows, draw(rows), self.domains_.snap)
 
     def _expected(self, table: Table) -> Array:
         return table.map(partial(self._at, [np.zeros(len(self.scaling_.kept))]), table.n_columns)

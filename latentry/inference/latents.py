@@ -13,7 +13,7 @@ from torch import Tensor
 from latentry.core import Array, Block
 from latentry.inference import nuts
 from latentry.inference.convergence import standard_error
-from latentry.inference.coordinates import compiled
+from latentry.inference.recording import recorded, recorded_slope
 from latentry.inference.terms import node_terms, trace_terms
 from latentry.models.program import Nodes, Program
 
@@ -58,8 +58,9 @@ def sampled_terms(
         return torch.stack([densities[0], sum(densities[1:])])
 
     start, by_row, totals = torch.randn(mean.numel(), dtype=mean.dtype), 0.0, []
-    traced = compiled(row_terms, start)
-    steps = nuts.chain(lambda u: -traced(u).sum(), start, WARMUP, DRAWS, False, MAX_TREE_DEPTH)
+    traced = recorded(row_terms, start)
+    slope = recorded_slope(lambda u: -row_terms(u).sum(), start)
+    steps = nuts.chain(slope, start, WARMUP, DRAWS, False, MAX_TREE_DEPTH)
     for point, _ in steps:
         terms = WITH_SUM @ traced(point).detach().numpy()
         by_row += terms / DRAWS

@@ -16,6 +16,7 @@ from pyro.optim import ClippedAdam
 
 from latentry.core import Array, ConvergenceWarning, warn
 from latentry.inference.coordinates import Coordinates
+from latentry.inference.recording import differentiable
 from latentry.models.joint import Joint
 
 STEPS = 1000
@@ -41,7 +42,7 @@ def sample(
 
         def model() -> None:
             u = pyro.sample("u", dist.Normal(zeros, 1.0).to_event(1).mask(False))
-            pyro.factor("joint", -space.potential(u))
+            pyro.factor("joint", -differentiable(space.slope, u))
 
         def q() -> dist.Distribution:
             log_scale = pyro.param("log_scale", zeros - (2.0 if space.root is None else 0.0))
@@ -55,9 +56,8 @@ def sample(
             report(f"SVI step {step + 1} of {steps}")
         guide = q()
         _warn_if_unsettled(space, guide)
-        with torch.no_grad():
-            points = guide.sample((chains * draws,))
-            lp = -torch.stack([space.potential(point) for point in points])
+        points = guide.sample((chains * draws,))
+        lp = -torch.stack([space.slope(point)[0] for point in points])
     return space.draws(points) | {"lp": lp.numpy()}
 
 

@@ -175,11 +175,14 @@ class PriorSpace:
 
 
 def prior_logits(params: Binary, batch: Block) -> Tensor:
-    """(n, K): each feature's logit, given the row's label for it."""
+    """(n, K): each feature's logit, given the row's labels."""
     said = torch.full((len(batch.values), params.logits.shape[1]), UNLABELLED)
     if batch.extra is not None:
         said[:, : batch.extra.shape[1]] = batch.extra.nan_to_num(UNLABELLED).long()
-    return params.logits.gather(0, said)
+    logits, n_labels = params.logits.gather(0, said), params.label_effects.shape[1]
+    for answer, effects in enumerate(params.label_effects if n_labels else ()):
+        logits = logits + (said[:, :n_labels] == answer).to(effects.dtype) @ effects
+    return logits
 
 
 def quadratic(params: Any, batch: Block) -> tuple[Tensor, Tensor]:

@@ -64,6 +64,21 @@ class Trial(NamedTuple):
     log_score: Array
 
 
+class Draw(NamedTuple):
+    """One draw of the parameters, which draws the gaps of any rows that it is called on."""
+
+    model: Any
+    warp: Warp | None
+    spread: float
+    rng: np.random.Generator
+
+    def __call__(self, rows: Array) -> Array:
+        if self.warp is None:
+            return self.model.draw(rows, self.spread, self.rng)
+        values = self.model.draw(self.warp.apply(rows), self.spread, self.rng)
+        return self.warp.undo(values, gap_columns(rows))
+
+
 @stored("ensemble")
 @dataclass(frozen=True)
 class Ensemble:
@@ -94,26 +109,25 @@ class Ensemble:
         moments = list(in_parallel(predict, [self.members[j] for j in used]))
         return blending.blend(weights[used], *np.stack(moments, axis=1))
 
-    def draws(self, rows: Array, n_samples: int, streams: list[Any]) -> Iterator[Array]:
-        """One for each generator, from the sampler refitted to a bootstrap sample."""
-        member, columns = self.members[self.sampler], gap_columns(rows)
+    def draws(self, rows: Array, n_samples: int, streams: list[Any]) -> Iterator[Draw]:
+        """One for each generator: the sampler, refitted to a bootstrap sample of ``rows``."""
+        member = self.members[self.sampler]
         steps = MIXTURE_DRAW_STEPS if member.is_mixture else DRAW_STEPS
         warp = self.warp if member.warped else None
         fitted = bootstrap.were_fitted(rows, n_samples)
         rows = rows if warp is None else warp.apply(rows)
         observed = rows == rows
 
-        def draw(rng: np.random.Generator) -> Array:
+        def refit(rng: np.random.Generator) -> Draw:
             model = member.models[rng.integers(len(member.models))]
             if fitted:
                 sample = rows.take(bootstrap.resample(observed, rng), axis=0)
             else:
                 sample = model.sample(min(n_samples, bootstrap.MOST_SIMULATED), rng)
-            values = model.refit(sample, steps, DRAW_TOL)[0].draw(rows, self.spread, rng)
-            return values if warp is None else warp.undo(values, columns)
+            return Draw(model.refit(sample, steps, DRAW_TOL)[0], warp, self.spread, rng)
 
         for start in range(0, len(streams), DRAW_BATCH):  # no threads are held between batches
-            yield from list(in_parallel(draw, streams[start : start + DRAW_BATCH]))
+            yield from list(in_parallel(refit, streams[start : start + DRAW_BATCH]))
 
 
 def fit(

@@ -38,6 +38,7 @@ def rearranged(params: Binary, turned: Array, order: Array) -> Binary:
         mean=params.mean + params.loadings @ turned,
         logits=((params.logits + params.coupling @ turned) * signs)[:, order],
         coupling=(params.coupling * signs * signs[:, None])[order][:, order],
+        label_effects=(params.label_effects * signs)[..., order],
         groups=tuple(sorted(tuple(sorted(place[list(g)].tolist())) for g in params.groups)),
     )
 

@@ -85,12 +85,14 @@ class BinaryForm(ClosedForm):
         marks, last = q or (self.marks(params, block), None)
         mask = linear.mask_of(block)
         posterior = self._posterior(params, block, mask, marks, last, STEP)
-        return State(marks, posterior.state), self.statistics(block, mask, marks, posterior)
+        return State(marks, posterior.state), self.statistics(params, block, mask, marks, posterior)
 
-    def statistics(self, block: Block, mask: Array, marks: Marks, q: Posterior) -> Statistics:
+    def statistics(
+        self, params: Binary, block: Block, mask: Array, marks: Marks, q: Posterior
+    ) -> Statistics:
         covariance, entropy = q.totals() if mask is None else (q.covariance, q.entropy.sum())
         moments = linear.Moments.of(block, mask, q.mean, covariance)
-        return Statistics(moments, marks.tally(q.mean), entropy)
+        return Statistics(moments, self.prior.tally(params, marks, q.mean), entropy)
 
     def m_step(self, params: Binary, statistics: Statistics) -> Binary:
         moments = statistics.moments
@@ -177,7 +179,7 @@ class BinaryForm(ClosedForm):
         energy = Energy.of(*evidence, logits, params.coupling)
         # One row of features and loadings serves, as every feature is off.
         nothing = replace(params, loadings=params.loadings[:, :1])
-        all_off = linear.row_t1(nothing, block, Factorized(np.zeros((1, 1))))
+        all_off = linear.row_t1(nothing, block, Factorized(np.zeros((1, len(block.values)))))
         return energy, all_off - log_normalizer(params, logits)
 
     def _posterior(

@@ -63,6 +63,9 @@ class Marks:
             logits[:n_labels] += (
                 self.said[label] * (params.logits[label, :, None] - base)[:n_labels]
             )
+        if params.label_effects.shape[1]:
+            for label in (NO, YES):
+                logits += params.label_effects[label].T @ xp.astype(self.said[label], base.dtype)
         return logits
 
     def tally(self, mean: Array) -> Tally:
@@ -122,6 +125,9 @@ class Independent:
     def ties(self, params: Binary) -> Ties:
         return Ties.of(params.counts, params.heeded, self.label_noise)
 
+    def tally(self, params: Binary, marks: Marks, mean: Array) -> Tally:
+        return marks.tally(mean)
+
     def expected(self, params: Binary, marks: Marks) -> Tally:
         """The tally of rows that have these labels and no data."""
         return Tally(marks.counts, marks.counts * expit(params.logits), marks.patterns)
@@ -138,7 +144,18 @@ class Independent:
         on, seen = tally.tied(ties)
         best = logit(np.clip(on / np.where(seen > 0, seen, 1), 0, 1))
         free = np.where(seen > 0, np.clip(best, ties.low, ties.high), ties.free(params.logits))
-        return with_base_rates(replace(params, logits=ties.logits(free)), tally)
+        return self.with_base_rates(replace(params, logits=ties.logits(free)), tally)
+
+    def with_base_rates(self, params: Binary, tally: Tally) -> Binary:
+        """Where every row has a label, a row without one gets the label summed out."""
+        logits, known = params.logits.copy(), params.heeded & (tally.counts[UNLABELLED] == 0)
+        counts, given = tally.counts[:2, known], logits[:2, known]
+        # Odds average over the labels of the rows in which the feature is off.
+        off = counts - tally.on[:2, known] if params.coupling.any() else counts * expit(-given)
+        off = off.clip(min=1e-200)
+        base = np.log((np.exp(given) * off).sum(axis=0) / off.sum(axis=0))
+        logits[UNLABELLED, known] = np.clip(base, -20, 20)
+        return replace(params, logits=logits)
 
 
 @dataclass(frozen=True)
@@ -173,7 +190,7 @@ class Grouped(Independent):
         bounds = Bounds(np.append(ties.low, -limit), np.append(ties.high, limit))
         options = {"maxiter": 100, "maxcor": 30, "ftol": 1e-12, "gtol": 1e-7}
         best = minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
-        return with_base_rates(at(best.x), tally)
+        return self.with_base_rates(at(best.x), tally)
 
 
 def _with_gradient(params: Binary, tally: Tally, second: Array) -> tuple[float, Array, Array]:
@@ -190,15 +207,3 @@ def _with_gradient(params: Binary, tally: Tally, second: Array) -> tuple[float, 
         np.subtract.at(by_logit, cells, states(size).T @ table)
         by_pair[np.ix_(group, group)] -= packed.unpack(table.sum(axis=1) @ state_products(size))
     return float(t2), by_logit, by_pair
-
-
-def with_base_rates(params: Binary, tally: Tally) -> Binary:
-    """Where every row has a label, a row without one gets the prior with the label summed out."""
-    logits, known = params.logits.copy(), params.heeded & (tally.counts[UNLABELLED] == 0)
-    counts, given = tally.counts[:2, known], logits[:2, known]
-    # Odds average over the labels of the rows in which the feature is off.
-    off = counts - tally.on[:2, known] if params.coupling.any() else counts * expit(-given)
-    off = off.clip(min=1e-200)
-    base = np.log((np.exp(given) * off).sum(axis=0) / off.sum(axis=0))
-    logits[UNLABELLED, known] = np.clip(base, -20, 20)
-    return replace(params, logits=logits)

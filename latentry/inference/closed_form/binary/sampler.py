@@ -53,7 +53,7 @@ class BinarySampler(Sampler):
         return z
 
     def _params(self, params: Binary, z: Array, rng: np.random.Generator) -> Binary:
-        statistics = self.form.statistics(self.data, self.mask, self.marks, Certain(z))
+        statistics = self.form.statistics(params, self.data, self.mask, self.marks, Certain(z))
         moments, groups = statistics.moments, self.priors.groups
         loadings, mean = self._weights(params, moments, rng)
         sums = np.bincount(groups, moments.residuals(loadings, mean).clip(min=0))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -55,7 +55,9 @@ class Search:
 
     def start(self, guess: Array) -> Binary:
         """The M-step from (K, n) features. A label is not yet taken to be as good as it looks."""
-        statistics = self.form.statistics(self.block, self.mask, self.marks, Certain(guess))
+        statistics = self.form.statistics(
+            self.blank, self.block, self.mask, self.marks, Certain(guess)
+        )
         params = self.form.m_step(self.blank, statistics)
         logits = params.logits.copy()
         sure = self.blank.logits[YES].max()
@@ -65,8 +67,8 @@ class Search:
             )
         return replace(params, logits=logits)
 
-    def climb(self, params: Binary) -> Run:
-        return em.climb(self.form, OneBlock(self.block, self.n_rows), params, TRIAL)
+    def climb(self, params: Binary, states: Any = None) -> Run:
+        return em.climb(self.form, OneBlock(self.block, self.n_rows), params, TRIAL, states)
 
     def improve(self, best: Run) -> Run:
         """Take the first move that gains, until none does or the budget is spent."""

@@ -13,6 +13,7 @@ from latentry.data.devices import to_host
 from latentry.data.features import NO, UNLABELLED, YES, Binary, singletons
 from latentry.inference.closed_form.binary.arrangement import arranged, discovered_groups
 from latentry.inference.closed_form.binary.prior import Grouped, Marks
+from latentry.inference.closed_form.binary.regression import Regression, regressed
 from latentry.inference.closed_form.binary.search import Search
 from latentry.inference.closed_form.binary.unmixing import unmix, white_scores
 
@@ -25,6 +26,8 @@ FIRST_ERROR_RATE = 0.15
 # provided that there are enough rows, and enough of each answer, to tell.
 CLEAR, CHANCE = 1e-6, 0.01
 ENOUGH_ROWS, ENOUGH_ANSWERS = 100, 20
+# Of a regression prior: its most rounds, and the gain in nats a row that is worth another.
+MOST_ROUNDS, ROUND_GAIN = 100, 5e-4
 
 
 def find(form: BinaryForm, rows: Rows, rng: np.random.Generator) -> Binary:
@@ -51,9 +54,24 @@ def find(form: BinaryForm, rows: Rows, rng: np.random.Generator) -> Binary:
         best = search.improve(search.climb(params))
         guess = best.states.q
         params = replace(best.params, heeded=heeded | (labelled & search.agrees(guess)))
+    if isinstance(form.prior, Regression) and answers.any():
+        params, guess = _with_label_effects(
+            replace(search, form=replace(form, family="factorized")), params
+        )
     together = guess if isinstance(form.prior, Grouped) else None
     groups = form.groups or discovered_groups(params, together, form.group_size)
     return arranged(replace(params, groups=groups), guess.mean(axis=1), form.groups is None)[0]
+
+
+def _with_label_effects(search: Search, params: Binary) -> tuple[Binary, Array]:
+    """EM and the regression on the labels take turns. Also gives the last ``q``."""
+    run = search.climb(params)
+    for _ in range(MOST_ROUNDS):
+        before, start = run.elbo, regressed(run.params, search.marks, run.states.q)
+        run = search.climb(start, run.states)
+        if run.elbo - before < ROUND_GAIN * search.n_rows:
+            break
+    return run.params, run.states.q
 
 
 def _blank(block: Block, marks: Marks, heeded: Array) -> Binary:
@@ -61,7 +79,8 @@ def _blank(block: Block, marks: Marks, heeded: Array) -> Binary:
     logits = np.zeros((3, k))
     logits[YES, heeded], logits[NO, heeded] = sure, -sure
     linear = np.zeros((d, k)), np.zeros(d), np.ones(d)
-    return Binary(*linear, logits, np.zeros((k, k)), singletons(k), marks.counts, heeded)
+    held = singletons(k), marks.counts, heeded, np.zeros((2, 0, k))
+    return Binary(*linear, logits, np.zeros((k, k)), *held)
 
 
 def _label_guess(marks: Marks, k: int) -> Array:
