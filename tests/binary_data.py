@@ -1,43 +1,9 @@
-"""Planted yes/no features, and the model's densities by plain enumeration."""
+"""The binary model's densities, by plain enumeration."""
 
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 from scipy.stats import norm
-
-
-class Planted(NamedTuple):
-    X: np.ndarray
-    z: np.ndarray
-    effects: np.ndarray  # (K, D)
-    labels: np.ndarray
-
-
-def features(n=400, d=10, k=3, noise=1.0, wrong=0.15, missing=0.0, rates=(0.2, 0.6), seed=0):
-    rng = np.random.default_rng(seed)
-    z = rng.random((n, k)) < rng.uniform(*rates, k)
-    effects = rng.standard_normal((k, d))
-    X = z @ effects + noise * rng.standard_normal((n, d))
-    labels = (z ^ (rng.random(z.shape) < wrong)).astype(float)
-    X[rng.random(X.shape) < missing] = np.nan
-    return Planted(X, z, effects, labels)
-
-
-def bars(n=1000, seed=0):
-    """Five rows and five columns of a grid, which add where they cross."""
-    rng = np.random.default_rng(seed)
-    effects = np.vstack([np.kron(np.eye(5), np.ones(5)), np.kron(np.ones(5), np.eye(5))])
-    z = rng.random((n, 10)) < 0.2
-    return Planted(z @ effects + 0.3 * rng.standard_normal((n, 25)), z, effects, z * 1.0)
-
-
-def worst_cosine(found, effects):
-    """Of the planted features with those found, up to order and flip."""
-    unit = [rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (found, effects)]
-    cosines = np.abs(unit[0] @ unit[1].T)
-    return cosines[linear_sum_assignment(cosines, maximize=True)].min()
 
 
 def every_state(k):

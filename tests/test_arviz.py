@@ -36,7 +36,8 @@ def test_summary_and_diagnostics_equal_our_own(data):
     assert list(table.index) == [f"noise_variance[{name}]" for name in X.columns]
     r_hat, ess = r_hat_and_ess(data.posterior["loadings"].values.reshape(-1, 8, 2), 4)
     only = {"var_names": ["loadings"]}
-    np.testing.assert_allclose(arviz.rhat(data, **only)["loadings"], r_hat, rtol=1e-6)
+    # The two draws beside the median tie in their distance from it, and ArviZ averages the ranks.
+    np.testing.assert_allclose(arviz.rhat(data, **only)["loadings"], r_hat, rtol=1e-4)
     np.testing.assert_allclose(arviz.ess(data, **only)["loadings"], ess, rtol=0.02)
 
 

@@ -64,7 +64,7 @@ FREE = np.where(np.eye(3)[np.arange(12) % 3] > 0, np.nan, 0.0)
         ),
         (Rotation("target", target=FREE), lambda L: np.nansum((L - FREE) ** 2)),
     ],
-    ids=repr,
+    ids=lambda value: "" if callable(value) else repr(value),
 )
 def test_no_general_optimiser_beats_it_on_the_textbook_formula(rotation, formula):
     loadings = clustered()[1]

@@ -1,4 +1,4 @@
-"""Each estimator of dense rows, and rows that suit it."""
+"""Each estimator, and rows that suit it. `ARGUMENTS` has those of dense rows."""
 
 from functools import cache
 
@@ -17,11 +17,23 @@ ARGUMENTS = {
     "Imputer": {},
     "PCA": {"n_components": 2},
     "FastICA": {"n_components": 2},
-    "KernelPCA": {"n_components": 2, "kernel": "rbf"},
+    "KernelPCA": {"n_components": 2, "fit_inverse_transform": True},
     "RobustPCA": {"n_components": 2},
     "GeneralizedPCA": {"n_clusters": 2, "n_dims": 1, "affine": True},
     "SubspaceClustering": {"n_clusters": 2, "n_dims": 1, "affine": True},
 }
+EVERY = [*ARGUMENTS, "MatrixFactorization", "SemanticFeatures"]
+
+
+class Literal:
+    """A scripted language model: the answer is yes if the text says so."""
+
+    identity = "literal"
+
+    def answer(self, prompts):
+        return ["yes" if "It is high" in prompt else "no" for prompt in prompts]
+
+    write = answer
 
 
 def make(name, **more):
@@ -46,6 +58,19 @@ def rows(name, missing=0.0, n_rows=150):
 def fitted(name):
     """Shared between tests, which must not change it."""
     return make(name).fit(rows(name))
+
+
+@cache
+def example(name):
+    """A fit, its rows, and the keywords that go with them."""
+    if name in ARGUMENTS:
+        return fitted(name), rows(name), {}
+    X = rows("BinaryFeatures")
+    if name == "MatrixFactorization":
+        X = X.stack().rename_axis(["user", "item"]).rename("rating").reset_index()
+        return lt.MatrixFactorization(2).fit(X), X, {}
+    side = {"texts": [f"It is {'high' if high else 'low'}." for high in X["a"] > X["a"].mean()]}
+    return lt.SemanticFeatures(["Is it high?"], Literal(), cache=False).fit(X, **side), X, side
 
 
 def takes_gaps(name):

@@ -178,7 +178,7 @@ def _exact_checks(case: Case, own: Terms, pyro: Terms) -> Checks:
 
 def _best_svi(case: Case, pyro: Terms, rng: np.random.Generator, show: Show) -> SviEnd | None:
     """A random start may end at a local optimum, so one that falls short is tried again."""
-    ends = []
+    ends: list[SviEnd] = []
     while len(ends) < SVI_STARTS and (end := case.svi(rng, show)) is not None:
         ends.append(end)
         if pyro.values[3] - end.total < case.svi_allowed * case.n_rows:

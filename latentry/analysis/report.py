@@ -212,7 +212,7 @@ def _rendered(part: Part) -> dict[str, str]:
     if isinstance(part, str):
         return {"text": part}
     # Text stays text, so the browser's fonts show scripts that Matplotlib's lack.
-    style = {"svg.fonttype": "none", "svg.hashsalt": "latentry"}
+    style: Any = {"svg.fonttype": "none", "svg.hashsalt": "latentry"}
     with offscreen(), matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings(
             "ignore", "Glyph .* missing from|Matplotlib currently does not support"

@@ -76,7 +76,8 @@ def study(
     values = [np.atleast_1d(np.asarray(part, object)) for part in given]
     for name, several in zip(SETTINGS, values, strict=True):
         _check(name, several)
-    grid, tables = list(product(*values)), {}
+    grid = list(product(*values))
+    tables: dict[tuple[Any, ...], pd.DataFrame] = {}
     with progress_line("study", estimator.progress) as show:
         for setting in grid:
             show(f"table {len(tables) + 1} of {len(grid)}")

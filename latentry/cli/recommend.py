@@ -37,7 +37,7 @@ class RatingsFile:
         return read_ratings(options.pop("file"), roles, fitted, **options)
 
     def holds_model(self) -> bool:
-        from latentry.data.reading import file_kind
+        from latentry.data.grids import file_kind
 
         return zipfile.is_zipfile(self.file) and file_kind(self.file) == "text"
 

@@ -163,7 +163,7 @@ def to_numbers(column: Array, decimal: str, missing: Sequence[str]) -> Array:
         raise StrayCell(row, column[row].as_py(), "is not a finite number")
     codes = [float(code.replace(",", ".")) for code in missing if _CODE.fullmatch(code)]
     if pa.types.is_float32(column.type):
-        codes = np.float32(codes).tolist()
+        codes = np.array(codes, np.float32).tolist()
     return np.where(np.isin(values, codes), np.nan, values) if codes else values
 
 

@@ -94,7 +94,7 @@ def _as_frame(labels: Any) -> tuple[pd.DataFrame, bool]:
     if isinstance(labels, pd.DataFrame):
         return labels, not labels.columns.equals(pd.RangeIndex(labels.shape[1]))
     if isinstance(labels, np.ma.MaskedArray):
-        labels = labels.astype(np.float64).filled(np.nan)
+        labels = np.ma.filled(labels.astype(np.float64), np.nan)
     values = np.asarray(to_host(labels) if is_tensor(labels) else labels)
     if values.ndim not in (1, 2):
         raise ValueError(f"labels must be a table of rows by features, not of shape {values.shape}")

@@ -56,7 +56,12 @@ def read_table(
     -------
     DataFrame of floats, with NaN in the gaps and a row for each row of the table.
     """
-    options = {"encoding": encoding, "decimal": decimal, "header": header, "sheet": sheet}
+    options: dict[str, Any] = {
+        "encoding": encoding,
+        "decimal": decimal,
+        "header": header,
+        "sheet": sheet,
+    }
     return TableFile(path, columns=columns, missing=missing, **options).frame()
 
 

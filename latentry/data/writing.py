@@ -227,8 +227,8 @@ def _write_workbook(source: TableFile, path: Path, pairs: Iterable[Pair]) -> Non
         len(source.names) > SHEET_COLUMNS
     ):
         raise ValueError("the table is too large for a worksheet; write CSV or Parquet instead")
-    for row in _header(source):
-        sheet.append([put(Cell(sheet), name or None) for name in row])
+    for names in _header(source):
+        sheet.append([put(Cell(sheet), name or None) for name in names])
     position_of = {name: j for j, name in enumerate(source.names)}
     for table, (block, filled) in zip(tables, pairs, strict=True):
         numbers = np.where(block.isna(), filled, block).tolist()

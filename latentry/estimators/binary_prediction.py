@@ -83,7 +83,7 @@ class BinaryPrediction(LinearModel):
         if keep:  # a copy is known wherever its twin is
             ends = np.where(True if block.observed is None else block.observed, block.values, ends)
         ends = np.sort(self.scaling_.restore(ends), axis=0)  # a copy's scale may be negative
-        return np.hstack(np.where(np.isnan(raw), ends, raw) if keep else ends)
+        return np.hstack([*(np.where(np.isnan(raw), ends, raw) if keep else ends)])
 
 
 def quantiles(params: Linear, q: Posterior, rows: Array, tail: float) -> Array:

@@ -86,7 +86,7 @@ class Case(ABC):
 
 @dataclass
 class PairCase(Case):
-    """For any `Program`. A subclass supplies `run_svi`, and `own` if it has closed forms."""
+    """For any `Program`."""
 
     program: Program
     free: dict[str, Any]  # at the fit
@@ -98,38 +98,8 @@ class PairCase(Case):
     def __post_init__(self) -> None:
         self.n_rows, self.exact_q = len(self.data.values), self.program.exact_guide
 
-    @abstractmethod
-    def run_svi(self, settings: Settings, rng: np.random.Generator) -> Run:
-        """`svi.fit` from a random start."""
-
-    def with_best_q(self, run: Run) -> dict[str, Any]:
-        """The free values at the run's parameters, with the best ``q`` that is known for them."""
-        return run.states
-
-    def own(self) -> Terms:
-        return self.traced(self.free)
-
     def pyro(self) -> Terms:
         return self._at_fit
-
-    def gain(self) -> float | None:
-        nearby = svi.ascend(self.program, self.free, self.data, GRADIENT_STEPS, 0)[0]
-        after, before = (
-            svi.value_and_gradient(self.program, point, self.data)[0]
-            for point in (nearby, self.free)
-        )
-        return max(after - before, 0)
-
-    def svi(self, rng: np.random.Generator, show: Show) -> SviEnd:
-        settings = Settings(tol=1e-5, report=lambda run: show(f"SVI stage {len(run.history)}"))
-        run = self.run_svi(settings, rng)
-        terms = Terms(self._in_data_units(run.history[-1]), self.traced(run.states).errors)
-        repeats = REPEATS if terms.errors.any() else 1
-        total, at_best_q = (
-            float(np.mean([self.traced(free).values[3] for _ in range(repeats)]))
-            for free in (run.states, self.with_best_q(run))
-        )
-        return SviEnd(terms, total, at_best_q)
 
     def nuts(self, rng: np.random.Generator, show: Show) -> Terms | None:
         params = self.program.bind(self.free)
@@ -164,10 +134,26 @@ class LinearCase(PairCase):
     def own(self) -> Terms:
         return Terms(np.array(self.fit.elbo(self.X, **self.side)))
 
-    def run_svi(self, settings: Settings, rng: np.random.Generator) -> Run:
-        return self.fit._svi(self.table, settings, rng, None)
+    def gain(self) -> float | None:
+        nearby = svi.ascend(self.program, self.free, self.data, GRADIENT_STEPS, 0)[0]
+        after, before = (
+            svi.value_and_gradient(self.program, point, self.data)[0]
+            for point in (nearby, self.free)
+        )
+        return max(after - before, 0)
 
-    def with_best_q(self, run: Run) -> dict[str, Any]:
+    def svi(self, rng: np.random.Generator, show: Show) -> SviEnd:
+        settings = Settings(tol=1e-5, report=lambda run: show(f"SVI stage {len(run.history)}"))
+        run = self.fit._svi(self.table, settings, rng, None)
+        terms = Terms(self._in_data_units(run.history[-1]), self.traced(run.states).errors)
+        repeats = REPEATS if terms.errors.any() else 1
+        total, at_best_q = (
+            float(np.mean([self.traced(free).values[3] for _ in range(repeats)]))
+            for free in (run.states, self._with_best_q(run))
+        )
+        return SviEnd(terms, total, at_best_q)
+
+    def _with_best_q(self, run: Run) -> dict[str, Any]:
         if self.exact_q:
             return run.states
         q = self.fit._form().infer(run.params, to_host(self.data))

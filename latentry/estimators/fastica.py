@@ -111,7 +111,8 @@ class FastICA(Separator):
             k = int(self.n_components or rank) if self.whiten else rank
             mean = summary.mean if self.whiten else np.zeros(table.n_columns)
             rows, whitener = self._centred(table, mean, sd, white.forward)
-            found = solver.separate(rows, whitener, self._start(k, rank, rng), rng.integers(2**32))
+            start = self._start(k, rank, rng)
+            found = solver.separate(rows, whitener, start, int(rng.integers(2**32)))
 
         order, signs = np.arange(rank), np.ones(rank)
         if self.w_init is None:

@@ -37,10 +37,8 @@ class Gaps(Anomalies, Fitted):
         raw = self._dense(table)
         extra = self.scaling_.block(table.rows.sample(len(raw))).extra
         rows = self._modelled(raw)
-        fitted, blocks = (
-            bootstrap.were_fitted(rows, self.n_samples_),
-            self._split(rows, extra).blocks,
-        )
+        fitted = bootstrap.were_fitted(rows, self.n_samples_)
+        blocks = self._split(rows, extra).blocks or ()
 
         def draw(rng: np.random.Generator) -> Any:
             if fitted:

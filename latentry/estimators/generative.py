@@ -16,6 +16,7 @@ from latentry.core import Array, Block, Elbo
 from latentry.data.devices import to_device, to_host
 from latentry.data.tables import Table
 from latentry.estimators.base import Transformer, check_count, check_number
+from latentry.estimators.cases import Case
 from latentry.estimators.linear import LinearModel
 from latentry.inference import amortized
 from latentry.inference.isolation import isolated
@@ -172,6 +173,11 @@ class Generative(Transformer):
             q = amortized.infer(pair, params, take(data, rows))
         return pair.guide(params | {"q": q}, data, rows)
 
+    def _case(self, X: Any, labels: Any = None) -> Case:
+        from latentry.estimators.vae_case import VaeCase
+
+        return VaeCase(self, X, labels)
+
     def _params(self) -> dict[str, Any]:
         self._check_fitted()
         return to_device(self.weights_, "cpu")
@@ -200,8 +206,9 @@ class Generative(Transformer):
 
         def fill(pair: Autoencoder, params: Any, batch: Block) -> Tensor:
             mixture = amortized.predictions(pair, params, batch)
-            guesses = summarize(*mixture, noise_of(params).sqrt(), ~batch.observed)
-            return batch.values[:, None].where(batch.observed[:, None], guesses)
+            seen = torch.as_tensor(batch.observed)
+            guesses = summarize(*mixture, noise_of(params).sqrt(), ~seen)
+            return batch.values[:, None].where(seen[:, None], guesses)
 
         table, data = self._data(X, labels)
         standard = np.repeat(to_host(data.values)[None], n_copies, axis=0)

@@ -110,8 +110,8 @@ class MatrixFactorization(FittedRatings):
         self, users: Any, items: Any = None, level: float = 0.9
     ) -> tuple[Any, Any]:
         """``(lower, upper)``, which hold each pair's rating with probability ``level``."""
-        pairs, shape = self._pairs(users, items)
-        _, lower, upper = self._interval(self.params_, *pairs, level)
+        (users, items), shape = self._pairs(users, items)
+        _, lower, upper = self._interval(self.params_, users, items, level)
         return lower.reshape(shape)[()], upper.reshape(shape)[()]
 
     def recommend(

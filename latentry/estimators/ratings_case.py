@@ -21,6 +21,8 @@ SVI_TOL = 5e-4
 class RatingsCase(Case):
     """A row is a rating. ``users`` and ``items`` are positions, and ``values`` standardised."""
 
+    gain_allowed = 1e-4  # a fit stops with about a tenth of this left
+
     def __init__(self, fit: Any, users: Array, items: Array, values: Array) -> None:
         if min(users.min(), items.min()) < 0:
             raise ValueError("the ratings have users or items that the model lacks: fold_in first")

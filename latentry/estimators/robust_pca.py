@@ -32,8 +32,10 @@ class RobustPCA(Transformer):
         ``1 / sqrt(max(N, D) p)``, with ``p`` the observed share; a split with no higher rank and
         fewer errors then replaces the minimiser, if one is found near it. ``"cv"`` takes the
         value that best predicts hidden cells.
-    noise : float or "auto"
-        The standard deviation of dense noise in every cell, which ``"auto"`` estimates.
+    noise : float, "auto" or None
+        The standard deviation of dense noise in every cell, which ``"auto"`` estimates. None
+        is zero, unless ``lam`` is None too and the split then has errors in most cells: that
+        shows dense noise, and it is estimated.
     tol : float
         The relative accuracy of the low-rank part.
     max_iter : int
@@ -69,7 +71,7 @@ class RobustPCA(Transformer):
         n_components: int | None = None,
         *,
         lam: float | str | None = None,
-        noise: float | str = 0.0,
+        noise: float | str | None = None,
         tol: float = 1e-7,
         max_iter: int = 1000,
         random_state: Any = 0,
@@ -90,10 +92,12 @@ class RobustPCA(Transformer):
         offset = robust.large_offset(values)
         if offset.any():
             values = values - offset
-        noise = None if isinstance(self.noise, str) else float(self.noise)
+        noise = None if isinstance(self.noise, str) else float(self.noise or 0)
         with single_threaded():
             lam, self.lam_search_ = self._lam(values, noise, rng)
             split = robust.decompose(values, lam, noise, rng, self.tol, self.max_iter)
+            if self.noise is None and self.lam is None and robust.is_dense(values, split):
+                split = robust.decompose(values, lam, None, rng, self.tol, self.max_iter)
             split = robust.with_empty_rows_at_mean(split, values)
             mean, centred = split.factors.about_mean(self.tol)
         self.lam_, self.noise_ = lam or robust.default_lam(values), float(split.noise)
@@ -105,7 +109,9 @@ class RobustPCA(Transformer):
         self.n_components_ = int(self.n_components or centred.rank)
         self.scores_ = self._fitting(centred.scores)
         self.components_ = self._fitting(centred.basis).T
-        self.explained_variance_ = self._fitting(centred.singular_values**2 / (len(values) - 1))
+        self.variances_ = centred.singular_values**2 / (len(values) - 1)
+        self.explained_variance_ = self._fitting(self.variances_)
+        self.residual_ = robust.usual_residual(values, split)
         self.n_iter_, self.converged_ = split.factors.n_iter, split.factors.converged
         self._note_columns(table)
         if self.rank_ < max(self.n_components_, 1):
@@ -118,8 +124,7 @@ class RobustPCA(Transformer):
 
     def transform(self, X: Any) -> Array:
         """Scores by robust regression, which passes over missing cells and gross errors."""
-        deviations = self._dense(self._new_rows(X)) - self.mean_
-        return self._fitting(robust.robust_scores(deviations, self.basis_, self.noise_))
+        return self._fitting(self._scores(self._dense(self._new_rows(X))))
 
     def inverse_transform(self, Z: Any) -> Array:
         """The clean rows for scores ``Z``."""
@@ -131,9 +136,13 @@ class RobustPCA(Transformer):
         values = self._dense(table).copy()
         missing = np.isnan(values)
         rows = missing.any(axis=1)
-        scores = robust.robust_scores(values[rows] - self.mean_, self.basis_, self.noise_)
-        values[missing] = (scores @ self.basis_.T + self.mean_)[missing[rows]]
+        values[missing] = (self._scores(values[rows]) @ self.basis_.T + self.mean_)[missing[rows]]
         return table.like_source(values)
+
+    def _scores(self, values: Array) -> Array:
+        """A component that is weak beside the residuals must not be stretched to fit them."""
+        ridge = self.residual_**2 / self.variances_
+        return robust.robust_scores(values - self.mean_, self.basis_, self.residual_, ridge)
 
     def _fitting(self, array: Array) -> Array:
         """``array`` with ``n_components_`` entries on its last axis: cut, or padded with zeros."""
@@ -149,7 +158,7 @@ class RobustPCA(Transformer):
             check_number("lam", self.lam, 1e-100, 1e100)
         if isinstance(self.noise, str):
             check_choice("noise", self.noise, ("auto",))
-        else:
+        elif self.noise is not None:
             check_number("noise", self.noise, 0, 1e150)
         check_number("tol", self.tol, 0, 0.1)
         check_count("max_iter", self.max_iter)

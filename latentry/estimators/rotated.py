@@ -31,7 +31,7 @@ class Rotated(Transformer):
         """A copy of this fit under another rotation, without fitting again."""
         self._check_fitted()
         turned = copy.copy(self)
-        vars(turned).update(vars(self), rotation=rotation)
+        turned.rotation = rotation
         turned._solve_rotation()
         return turned
 

@@ -64,6 +64,7 @@ class VAE(Generative):
     tol : float or None
         The least gain, in nats a row, that is not a stall: 0.002, or 0.0003 for a linear decoder.
     n_init : int
+        Keep the best of so many runs. All but the first start at random.
     progress : bool or None
         None shows a line on a terminal if the fit is long.
     random_state : int, Generator or None
@@ -144,7 +145,8 @@ class VAE(Generative):
         with progress_line("VAE", self.progress) as show, isolated(rng):
             report = lambda run: show(f"iteration {len(run.history) - 1}")  # noqa: E731
             settings = Settings(self.max_iter, tol, report=report)
-            starts = [self._start(pair, linear, rng) for _ in range(self.n_init)]
+            inits = [self.init] + ["random"] * (self.n_init - 1)
+            starts = [self._start(init, pair, linear, rng) for init in inits]
             run = train(pair, starts, data, settings, self.batch_size, rate, held)
         self.linear_, self.weights_ = linear, to_host(run.params)
         self.architecture_, self.n_components_ = (self.latent, *shape), pair.k
@@ -204,9 +206,11 @@ class VAE(Generative):
             warnings.simplefilter("ignore", ConvergenceWarning)
             return linear.fit(X, **side)
 
-    def _start(self, pair: Autoencoder, linear: LinearModel, rng: np.random.Generator) -> Any:
+    def _start(
+        self, init: str, pair: Autoencoder, linear: LinearModel, rng: np.random.Generator
+    ) -> Any:
         fitted = linear.params_
-        if self.init == "random":
+        if init == "random":
             loadings = 0.3 * rng.standard_normal(fitted.loadings.shape) / np.sqrt(pair.k)
             zeros = np.zeros(len(loadings))
             return pair.start(to_device(Linear(loadings, zeros, zeros + 1), "cpu"))

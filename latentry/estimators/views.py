@@ -70,7 +70,9 @@ def parts(
         for name in members:
             if isinstance(name, bool | np.bool_):
                 raise TypeError(f"{part} {title!r} must list its {member}s, not mark them")
-            if name not in place and not (isinstance(name, Integral) and 0 <= name < len(names)):
+            if name not in place and not (
+                isinstance(name, Integral) and 0 <= int(name) < len(names)
+            ):
                 raise ValueError(
                     f"{part} {title!r} has {member} {listing([name])}, "
                     f"which is not one of {listing(names)}"

@@ -7,6 +7,7 @@ rows beside it.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -65,25 +66,35 @@ def _densities(pair: Any, params: Weights, batch: Block, q: tuple, values: dict)
     return node_terms(pair, params | {"q": q}, batch, None, values)
 
 
-def terms_under(pair: Autoencoder, params: Weights, batch: Block, q: tuple) -> Tensor:
+def terms_under(
+    pair: Autoencoder, params: Weights, batch: Block, q: tuple, n_points: int = GUIDE_POINTS
+) -> Tensor:
     """(n, 3): each row's T1, T2 and T3."""
     if (states := all_states(pair)) is not None:
         terms = _densities(pair, params, batch, q, states)
         return (terms * (-terms[2]).exp()).sum(dim=1).T
-    values = pair.from_guide(params, q, normal_points(GUIDE_POINTS, pair.k + pair.n_top))
+    values = pair.from_guide(params, q, normal_points(n_points, pair.k + pair.n_top))
     return _densities(pair, params, batch, q, values).mean(dim=1).T
 
 
 def infer(pair: Autoencoder, params: Weights, batch: Block) -> tuple:
-    """The encoder's ``q``, improved for rows with gaps, which may be unlike any it has met."""
+    """The encoder's ``q``, improved for the rows that may be unlike any it has met.
+
+    Those are the rows with gaps, and the rows that it reconstructs badly.
+    """
     q = pair.encode(params, batch)
-    if batch.observed is None or not pair.nonlinear or batch.observed.all():
+    if not pair.nonlinear:
         return q
-    rows = torch.nonzero(~batch.observed.all(dim=1))[:, 0]
-    gapped, amortised = take(batch, rows), tuple(part[rows] for part in q)
-    starts = amortised, pair.around(_likeliest(pair, params, gapped))
-    options = [amortised, *(pair.refined(params, gapped, start) for start in starts)]
-    bounds = [terms_under(pair, params, gapped, option).sum(dim=1) for option in options]
+    seen = torch.ones_like(batch.values, dtype=bool) if batch.observed is None else batch.observed
+    errors = batch.values - pair.decode(params, pair.distribution(q).mean)
+    misfit, n_columns = (errors.square() / noise_of(params)).sum(dim=1), seen.shape[1]
+    doubtful = ~seen.all(dim=1) | (misfit > n_columns + 4 * (2 * n_columns) ** 0.5)
+    if not len(rows := torch.nonzero(doubtful)[:, 0]):
+        return q
+    some, amortised = take(replace(batch, observed=seen), rows), tuple(part[rows] for part in q)
+    starts = amortised, pair.around(_likeliest(pair, params, some))
+    options = [amortised, *(pair.refined(params, some, start) for start in starts)]
+    bounds = [terms_under(pair, params, some, option).sum(dim=1) for option in options]
     best = torch.stack(bounds).nan_to_num(-torch.inf).argmax(dim=0)
     chosen = (
         torch.stack(parts)[best, torch.arange(len(rows))] for parts in zip(*options, strict=True)

@@ -26,8 +26,10 @@ def fit(form: GrowingForm, rows: Rows, settings: Settings, rng: np.random.Genera
     with single_threaded():
         params = form.initialize(rows, rng)
         while spent + 1 < settings.max_iter and (start := form.widened(params, rows, rng)):
-            brief = {"max_iter": settings.max_iter - spent - 1, "tol": max(settings.tol, ROUND_TOL)}
-            run = em.climb(form, rows, start, replace(settings, **brief))
+            brief = replace(
+                settings, max_iter=settings.max_iter - spent - 1, tol=max(settings.tol, ROUND_TOL)
+            )
+            run = em.climb(form, rows, start, brief)
             spent += len(run.history)
             if run.elbo <= height:
                 break

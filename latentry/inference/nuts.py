@@ -46,7 +46,7 @@ def sample(
     if warmup is None:
         warmup = SHORT_WARMUP if whitened else LONG_WARMUP
     points = space.center.new_empty(chains * draws, len(space.center))
-    stats = []
+    stats: list[tuple[Any, ...]] = []
     for _ in range(chains):
         start = torch.randn_like(space.center) * (1.0 if whitened else 0.01)
         steps = chain(space.slope, start, warmup, draws, not whitened)

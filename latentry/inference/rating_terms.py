@@ -17,6 +17,7 @@ from torch import Tensor
 from latentry.core import Array
 from latentry.inference import latents, nuts, svi
 from latentry.inference.convergence import standard_error
+from latentry.inference.recording import slope_of
 from latentry.models import ratings
 from latentry.models.ratings import Pairs, Params
 
@@ -79,7 +80,8 @@ def sampled(params: Params, data: Pairs, show: Callable[[str], None]) -> tuple[A
 
     start, totals = torch.randn(sum(map(torch.numel, params.loc.values())), dtype=torch.float64), []
     lengths = latents.WARMUP, latents.DRAWS
-    for point, _ in nuts.chain(lambda u: -terms(u).sum(), start, *lengths, False, TREE_DEPTH):
+    slope = slope_of(lambda u: -terms(u).sum())
+    for point, _ in nuts.chain(slope, start, *lengths, False, TREE_DEPTH):
         totals.append(latents.WITH_SUM @ terms(point).detach().numpy())
         show(f"NUTS draw {len(totals)} of {latents.DRAWS}")
     return np.mean(totals, axis=0), standard_error(np.array(totals))

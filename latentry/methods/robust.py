@@ -77,6 +77,11 @@ def decompose(
     return convex if lam else _sparser(X, convex, solve, tol)
 
 
+def is_dense(X: Array, split: Split) -> bool:
+    """Whether an exact split needed errors in most cells, which then are no gross errors."""
+    return bool(_unexplained(X, split, axis=1).mean() > 0.5)
+
+
 def _transposed(split: Split) -> Split:
     low, values = split.factors, split.factors.singular_values
     factors = replace(low, scores=low.basis * values, basis=low.scores / (values + TINY))
@@ -119,7 +124,7 @@ def _sparser(X: Array, convex: Split, solve: Callable[..., LowRank], tol: float)
         failed = _unexplained(X, _exactly(X, low, tol), axis=1)
         if failed.mean() > 0.25:
             continue
-        low.scores[failed] = robust_scores(X[failed], low.basis, 0.0)
+        low.scores[failed] = robust_scores(X[failed], low.basis, 0.0, 0.0)
         left, values, right = np.linalg.svd(low.scores, full_matrices=False)
         refit = _exactly(X, replace(low, scores=left * values, basis=low.basis @ right.T), tol)
         if np.count_nonzero(refit.sparse) < np.count_nonzero(convex.sparse):
@@ -178,16 +183,26 @@ def held_out_errors(
     return np.array(errors)
 
 
-def robust_scores(deviations: Array, basis: Array, noise: float) -> Array:
-    """Regress each row on ``basis``, ignoring its missing and grossly wrong cells."""
+def usual_residual(X: Array, split: Split) -> float:
+    """The dense noise, or what the split leaves of most cells: zero if its errors are sparse."""
+    rows = slice(None, None, max(len(X) // 200, 1))
+    errors = np.abs(split.sparse[rows][~np.isnan(X[rows])])
+    return float(split.noise or (np.median(errors) if errors.size else 0))
+
+
+def robust_scores(deviations: Array, basis: Array, noise: float, ridge: Array) -> Array:
+    """Regress each row on ``basis``, ignoring its missing and grossly wrong cells.
+
+    ``ridge`` is each score's prior precision times the noise variance.
+    """
     if not basis.size or not deviations.size:
         return np.zeros((len(deviations), basis.shape[1]))
     step = max(1_000_000 // basis.size, 1)
     blocks = [deviations[start : start + step] for start in range(0, len(deviations), step)]
-    return np.vstack(list(in_parallel(partial(_reweighted, basis, noise), blocks)))
+    return np.vstack(list(in_parallel(partial(_reweighted, basis, noise, ridge), blocks)))
 
 
-def _reweighted(basis: Array, noise: float, rows: Array) -> Array:
+def _reweighted(basis: Array, noise: float, ridge: Array, rows: Array) -> Array:
     """Reweighted least squares: least absolute deviations to start, then Cauchy weights."""
     rank = basis.shape[1]
     observed = ~np.isnan(rows)
@@ -204,8 +219,9 @@ def _reweighted(basis: Array, noise: float, rows: Array) -> Array:
         ratios = sizes / np.maximum(np.nan_to_num(scale, posinf=1), noise + ROUNDING * reach + TINY)
         weights = 1 / np.maximum(ratios, 0.5) if n_iter < 5 else np.hypot(1, ratios / 2) ** -2
         weighted = weights[:, None, :] * basis.T
-        normal = weighted @ basis + 1e-10 * np.eye(rank)
-        step = np.linalg.solve(normal, weighted @ residuals[..., None])[..., 0]
+        normal = weighted @ basis + (1e-10 + ridge) * np.eye(rank)
+        pull = weighted @ residuals[..., None] - (ridge * scores[active])[..., None]
+        step = np.linalg.solve(normal, pull)[..., 0]
         scores[active] += step
         active = active[np.linalg.norm(step, axis=1) > 1e-9 * reach[:, 0]]
         if not active.size:

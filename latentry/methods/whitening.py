@@ -28,7 +28,7 @@ class Whitening:
     @classmethod
     def of_rows(cls, centred: Array, most: int, rounding: float = 0.0) -> Whitening:
         """The same by an SVD, which suits wide data and keeps more digits."""
-        sd = np.sqrt(np.vecdot(centred, centred, axis=0) / len(centred))
+        sd = np.sqrt(np.vecdot(centred.T, centred.T) / len(centred))
         standard = centred / (np.where(sd > 0, sd, 1.0) * np.sqrt(len(centred)))
         if len(standard) > standard.shape[1]:
             standard = np.linalg.qr(standard, "r")

@@ -77,7 +77,7 @@ class SparseProgram(PerRowProgram):
     def free(self, params: Any, data: Block, q: Any = None) -> dict[str, Tensor]:
         """``q`` is needed: gradient steps cannot find which atoms a row uses."""
         prior, sd = params.prior, q.slab_variance.T.sqrt().expand_as(q.logit.T)
-        unit = sd.median(0).values
+        unit = sd.log().mean(0).exp()
         codes = torch.stack([q.logit.T, q.slab_mean.T / unit, sd.log()]) / self.pace(len(sd))
         shapes = torch.stack([prior.rates.logit(), prior.means, prior.variances.log()])
         return free_linear(params, None) | {"shapes": shapes, "codes": codes, "unit": unit}

@@ -67,7 +67,7 @@ class Cache:
             raise
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, str]:
-        found = {}
+        found: dict[bytes, str] = {}
         for start in range(0, len(keys), 500):
             some = keys[start : start + 500]
             marks = ",".join("?" * len(some))

@@ -156,6 +156,22 @@ class SemanticFeatures(Estimator):
         rows = self.readout_.predict(answers.to_numpy())
         return rows if self.columns_ is None else pd.DataFrame(rows, answers.index, self.columns_)
 
+    def transform(self, Y: Any, *, texts: Any) -> pd.DataFrame:
+        """Each feature's probability in new rows: the answers, corrected by the numbers."""
+        side = self._side(Y, texts)
+        q = np.asarray(self.model_.transform(Y, **side))[:, : len(self.questions_)]
+        return pd.DataFrame(q, Y.index if isinstance(Y, pd.DataFrame) else None, self.questions_)
+
+    def impute(self, Y: Any, *, texts: Any) -> Any:
+        """A copy of ``Y`` with each missing cell predicted from its row's text and other cells."""
+        side = self._side(Y, texts)
+        return self.model_.impute(Y, **side)
+
+    def score(self, Y: Any, y: Any = None, *, texts: Any) -> float:
+        """The mean ELBO of the rows, given their texts."""
+        side = self._side(Y, texts)
+        return self.model_.score(Y, **side)
+
     def explain(self, text: str) -> pd.DataFrame:
         """Each answer, and what it adds to the average row. The columns sum to the prediction."""
         if not isinstance(text, str):
@@ -191,6 +207,12 @@ class SemanticFeatures(Estimator):
     @property
     def effects_(self) -> pd.DataFrame:
         return pd.DataFrame(self.readout_.effects, self.questions_, self._labels)
+
+    def _side(self, Y: Any, texts: Any) -> dict[str, Any]:
+        n_rows, texts = self._new_rows(Y).rows.n_rows, as_texts(texts, Y)
+        if len(texts) != n_rows:
+            raise ValueError(f"there are {n_rows} rows of data but {len(texts)} texts")
+        return {"labels": self.answers(texts).to_numpy()} if self.questions_ else {}
 
     def _plan(self) -> tuple[list[str], int]:
         check_count("rounds", self.rounds, 0, optional=True)

@@ -1,12 +1,12 @@
-"""Plots. Each returns a Matplotlib figure, and draws on ``ax`` where one is given.
+"""Plots. Each returns a Matplotlib figure, and draws on ``ax`` where one is given."""
 
-Whatever a file in this folder lists in its ``__all__`` is a plot.
-"""
+from latentry.analysis.plot.curves import history, scree, selection
+from latentry.analysis.plot.engines import crosscheck
+from latentry.analysis.plot.factors import biplot, loadings
+from latentry.analysis.plot.missing import imputation_errors, missing_pattern
+from latentry.analysis.plot.rows import clusters, gross_errors, scores, sources
 
-import pkgutil
-from importlib import import_module
-
-_files = [import_module(f"{__name__}.{file.name}") for file in pkgutil.iter_modules(__path__)]
-_plots = {name: getattr(file, name) for file in _files for name in getattr(file, "__all__", ())}
-globals().update(_plots)
-__all__ = sorted(_plots)
+__all__ = [
+    "biplot", "clusters", "crosscheck", "gross_errors", "history", "imputation_errors",
+    "loadings", "missing_pattern", "scores", "scree", "selection", "sources",
+]  # fmt: skip

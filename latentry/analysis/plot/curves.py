@@ -15,8 +15,6 @@ from latentry.analysis.selection import CRITERIA, Selection, scree_values
 from latentry.core import Array
 from latentry.data.tables import as_table
 
-__all__ = ["history", "scree", "selection"]
-
 MOST_EIGENVALUES = 30
 
 

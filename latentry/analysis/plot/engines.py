@@ -10,8 +10,6 @@ from matplotlib.figure import Figure
 
 from latentry.analysis.plot.canvas import ACCENT, MAIN, MUTED, axes, figure_of
 
-__all__ = ["crosscheck"]
-
 LABELS = {"t1": "T1\nlikelihood", "t2": "T2\nprior", "t3": "T3\nentropy", "total": "ELBO"}
 STYLES = {"pyro": ("s", "black"), "svi": ("o", MAIN), "nuts": ("D", ACCENT)}
 

@@ -6,22 +6,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import ndtri
 from sklearn.utils.validation import check_is_fitted
 
-from latentry.analysis.plot.canvas import ACCENT, MAIN, MUTED, axes, figure_of, name_ticks, text
+from latentry.analysis.plot.canvas import ACCENT, axes, figure_of, name_ticks, text
+from latentry.analysis.plot.rows import points, two_of
 from latentry.core import Array, DataWarning, warn
-from latentry.estimators.base import check_count, check_number
-
-__all__ = ["biplot", "loadings"]
+from latentry.estimators.base import check_number
 
 # Past these sizes, numbers in the cells and names on the arrows could not be read.
 MOST_ROWS, MOST_COMPONENTS = 60, 12
 MOST_ARROWS = 15
-MOST_GROUPS = 10
 
 
 def loadings(
@@ -81,14 +78,10 @@ def biplot(
     ``color`` holds a group or a number for each row.
     """
     table = _loadings_of(fit)[0]
-    for number in components:
-        check_count("each of components", number)
-    if len(components) != 2 or max(components) > table.shape[1]:
-        raise ValueError(f"components must be two of this fit's {table.shape[1]}, not {components}")
-    pair = [number - 1 for number in components]
+    pair = two_of(components, table.shape[1])
     scores, arrows = np.asarray(fit.transform(X))[:, pair], table.iloc[:, pair]
     ax = axes(ax, (6.4, 5.4))
-    _points(ax, scores, color)
+    points(ax, scores, color)
     lengths = np.linalg.norm(arrows, axis=1)
     # Each axis has its own scale, as one component's scores may spread far more than another's.
     reach = np.quantile(np.abs(scores), 0.995, axis=0)
@@ -114,39 +107,6 @@ def biplot(
     ax.autoscale_view()
     ax.set(xlabel=text(arrows.columns[0]), ylabel=text(arrows.columns[1]))
     return figure_of(ax)
-
-
-def _points(ax: Axes, scores: Array, color: Any) -> None:
-    style: dict[str, Any] = {
-        "s": 12,
-        "linewidths": 0,
-        "alpha": float(np.clip(300 / len(scores), 0.2, 0.7)),
-    }
-    style["rasterized"] = len(scores) > 2000
-    if color is None:
-        ax.scatter(*scores.T, color=MAIN, **style)
-        return
-    if np.shape(color) != (len(scores),):
-        raise ValueError(f"color has shape {np.shape(color)}, but X has {len(scores)} rows")
-    series = pd.Series(color)
-    if series.dtype.kind in "fiu" and series.nunique() > MOST_GROUPS:
-        shades = series.to_numpy(float, na_value=np.nan)
-        palette = colormaps["viridis"].with_extremes(bad=MUTED)
-        points = ax.scatter(
-            scores[:, 0], scores[:, 1], c=shades, cmap=palette, plotnonfinite=True, **style
-        )
-        ax.figure.colorbar(points, ax=ax)
-        return
-    codes, groups = pd.factorize(series, sort=True, use_na_sentinel=False)
-    if len(groups) > 2 * MOST_GROUPS:
-        raise ValueError(
-            f"color has {len(groups)} groups; at most {2 * MOST_GROUPS} can be told apart"
-        )
-    palette = colormaps["tab10" if len(groups) <= 10 else "tab20"]
-    dots = [
-        ax.scatter(*scores[codes == j].T, color=palette(j), **style) for j in range(len(groups))
-    ]
-    ax.legend(dots, [text(group) for group in groups], frameon=False, markerscale=1.5)
 
 
 def _loadings_of(fit: Any) -> tuple[pd.DataFrame, bool]:

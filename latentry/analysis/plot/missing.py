@@ -12,8 +12,6 @@ from matplotlib.figure import Figure
 from latentry.analysis.plot.canvas import ACCENT, MAIN, MUTED, axes, figure_of, name_ticks
 from latentry.data.tables import as_table
 
-__all__ = ["imputation_errors", "missing_pattern"]
-
 MOST_STRIPES = 600
 
 

@@ -34,9 +34,7 @@ class Mixture(SourcePrior):
     weights: Array = field(default_factory=lambda: np.ones((1, 1)))
     means: Array = field(default_factory=lambda: np.zeros((1, 1)))
     variances: Array = field(default_factory=lambda: np.ones((1, 1)))
-    floors: Array = (
-        0.0  # of the last M-step: the least share of its source's variance that each has
-    )
+    floors: Array = 0.0  # the least share of its source's variance that each may have
 
     def log_density(self, z: Array) -> tuple[Array, Array]:
         """``z`` is (K, n)."""
@@ -92,7 +90,7 @@ class Mixture(SourcePrior):
         points = np.sort(sources, axis=1)[:, ((np.arange(count) + 0.5) * n / count).astype(int)]
         points = np.tile(points, (len(SHAPES), 1))
         blur = np.full_like(points, 0.05)
-        both = type(self)(np.ones(len(points)), *np.repeat(np.moveaxis(SHAPES, 0, 2), k, axis=2))
+        both = type(self)(np.ones(len(points)), *np.repeat(np.stack(SHAPES, 2), k, axis=2))
         for _ in range(START_STEPS):
             expected = both.integrate(points, blur, hermite(2, points))
             both = both.updated(expected.sums.sum(axis=2) * (n / count))
@@ -113,7 +111,8 @@ class Mixture(SourcePrior):
         (new, new_fit), (old, old_fit) = (
             p._scaled_to(ideal) for p in (ideal._floored(floors), self)
         )
-        return type(self)(self.scale, *np.where(new_fit >= old_fit, new, old), floors)
+        weights, means, variances = np.where(new_fit >= old_fit, new, old)
+        return type(self)(self.scale, weights, means, variances, floors)
 
     def _floored(self, floors: Array) -> Self:
         """With each variance at least its share, ``floors``, of its source's."""

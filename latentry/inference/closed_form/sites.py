@@ -140,8 +140,8 @@ class RowProblem:
             expected = self.prior.expect(mean, xp.sqrt(variance))
             height = (expected.value + sites.precision * variance / 2).sum(axis=0)
             height += Normal(mean, root).entropy
-        copies = (xp.asarray(part, copy=True) for part in sites)  # `Guess.put` writes to them
-        return Guess(*copies, mean, root, variance, height, *expected)
+        precision, linear = (xp.asarray(part, copy=True) for part in sites)  # `put` writes to them
+        return Guess(precision, linear, mean, root, variance, height, *expected)
 
     def rows(self, chosen: Array) -> RowProblem:
         precision = self.precision if self.precision.shape[1] == 1 else self.precision[:, chosen]

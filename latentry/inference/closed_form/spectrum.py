@@ -35,7 +35,8 @@ def standing_out(
         return leading_eigenpairs(times, len(counts), k, rng, tol=1e-2, products=PRODUCTS)
 
     values, basis = spectrum(scaled, min(width, len(counts)))
-    chance = spectrum(scaled.apply(partial(_random_signs, rng.integers(2**63)), keep=True), 1)[0]
+    seed = int(rng.integers(2**63))
+    chance = spectrum(scaled.apply(partial(_random_signs, seed), keep=True), 1)[0]
     return (basis * weight).T, values / max(chance[0], 1e-100)
 
 

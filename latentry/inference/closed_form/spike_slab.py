@@ -94,7 +94,7 @@ class Codes:
 
     def draw(self, rng: np.random.Generator) -> Array:
         slab = rng.normal(self.slab_mean, np.sqrt(self.slab_variance))
-        return slab * (rng.random(slab.shape) < self.active)
+        return slab * (rng.random(np.shape(slab)) < self.active)
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Ensemble:
         def predict(member: Member) -> tuple[Array, Array]:
             moments = [model.moments(views[member.warped]) for model in member.models]
             if self.warp is not None and member.warped:
-                moments = [self.warp.undo_moments(*pair, columns) for pair in moments]
+                moments = [self.warp.undo_moments(mean, var, columns) for mean, var in moments]
             return blending.blend(1 / len(moments), *np.stack(moments, axis=1))
 
         weights = self.weights[:, columns]
@@ -165,8 +165,8 @@ def fit(
         member = Member(kind[0].warped, [trial.model for trial in kind])
         models, most = (member.models, 1) if member.is_mixture else (member.models[:1], max_iter)
         fits = [model.refit(views[member.warped], most, FIT_TOL, FIT_ROWS) for model in models]
-        models, counts, settled = zip(*fits, strict=True)
-        return replace(member, models=list(models)), kind[0].n_iter + counts[0], all(settled)
+        refitted, counts, settled = zip(*fits, strict=True)
+        return replace(member, models=list(refitted)), kind[0].n_iter + counts[0], all(settled)
 
     report("refitting on all cells")
     finished = in_parallel(finish, [trials[j] for j in np.flatnonzero(useful)])
@@ -246,6 +246,8 @@ class _Fold:
         return self._judge(warped, model, n_iter)
 
     def _judge(self, warped: bool, model: Any, n_iter: int) -> Trial:
+        if not len(self.judged):  # a tiny table has no cell to spare
+            return Trial(warped, model, n_iter, *np.empty((4, 0)))
         moments = model.moments(self.views[warped][self.judged])
         mean, variance = (moment[self.places] for moment in moments)
         error = self.truths[warped] - mean

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import betainc, logit
@@ -79,7 +79,7 @@ def _blank(block: Block, marks: Marks, heeded: Array) -> Binary:
     logits = np.zeros((3, k))
     logits[YES, heeded], logits[NO, heeded] = sure, -sure
     linear = np.zeros((d, k)), np.zeros(d), np.ones(d)
-    held = singletons(k), marks.counts, heeded, np.zeros((2, 0, k))
+    held: tuple[Any, ...] = singletons(k), marks.counts, heeded, np.zeros((2, 0, k))
     return Binary(*linear, logits, np.zeros((k, k)), *held)
 
 
