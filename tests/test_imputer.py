@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracles import covariance_of, planted
+from oracles import covariance_of, dense_conditional, planted
 from scipy import stats
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from zoo import fitted, rows
@@ -50,6 +50,7 @@ def test_a_rating_scale_keeps_its_range_and_draws_use_its_levels():
     X = np.digitize(planted(400), [-2, -0.7, 0.7, 2]) + 1.0
     X[::4, 0] = X[1::5, 3] = np.nan
     imputer = lt.Imputer().fit(X)
+    assert list(imputer.levels_[0]) == [1, 2, 3, 4, 5] and list(imputer.bounds_.loc[0]) == [1, 5]
     means = imputer.transform(X)[np.isnan(X)]
     assert means.min() >= 1 and means.max() <= 5 and (means % 1).any()
     assert set(np.unique(imputer.impute_multiple(X, 5))) == {1, 2, 3, 4, 5}
@@ -130,4 +131,7 @@ def test_anomaly_scores_allow_for_gaps_and_name_the_cell():
     deviation, found = (X[0] - fit.mean_)[seen], fit.anomalies(X[:1]).iloc[0]
     distance = deviation @ np.linalg.solve(covariance_of(fit)[seen][:, seen], deviation)
     assert found["p_value"] == pytest.approx(stats.chi2.sf(distance, seen.sum()), rel=1e-6)
+    rest = np.where(np.arange(8) == 5, np.nan, X[0])
+    mean, sd = dense_conditional(fit, rest)
+    assert fit.cell_scores(X[:1])[0, 5] == pytest.approx((12 - mean[5]) / sd[5])
     assert found["cells"] == (5,) == lt.Imputer().fit(X).anomalies(X)["cells"][0]

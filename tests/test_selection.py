@@ -209,3 +209,13 @@ def test_the_other_models_find_their_sizes(model, X, by, k):
     chosen = lt.select(estimator, X, range(1, 5), by=by, cv=2)
     assert chosen.n_components == k and type(chosen.best) is type(estimator)
     assert chosen.table.notna().all(axis=None)
+
+
+def test_the_tails_of_a_curve_are_no_outliers_but_gross_cells_on_it_are():
+    rng = np.random.default_rng(0)
+    t = rng.normal(size=800)
+    X = np.column_stack([t, t**2, np.sin(2 * t), np.tanh(t)]) + rng.normal(0, 0.1, (800, 4))
+    X[::4, 1] = np.nan
+    assert lt.advise(X).model == "VAE"
+    X[rng.random(X.shape) < 0.02] = 40
+    assert lt.advise(X).model == "RobustPCA"

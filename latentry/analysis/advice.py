@@ -114,11 +114,17 @@ def advise(X: Any, random_state: int = 0) -> Advice:
         smooth = evidence.dequantize(values, rng)
         extremeness = _extremeness(smooth)
         outliers = _outliers(extremeness > 1, ~np.isnan(values))
-        if outliers.flagged:
+        on_a_curve = outliers.flagged and evidence.foretold(smooth, extremeness > 1) > 0.5
+        if outliers.flagged and not on_a_curve:
             values, smooth = (_without(extremeness > SUSPECT, part) for part in (values, smooth))
         fa, ppca = _best_fits(values)
         noise = _unequal_noise(values, fa, ppca)
         shapes = _shapes(smooth, fa if noise.flagged else ppca, ppca, rng)
+    if on_a_curve and (shapes["curvature"].flagged or shapes["subspaces"].flagged):
+        told = (
+            outliers.evidence + " But their neighbours agree with them: the fit is what is wrong."
+        )
+        outliers = outliers._replace(flagged=False, evidence=told)
     if shapes["non_gaussian"].flagged and ratings:
         told = shapes["non_gaussian"].evidence + " But rating scales, as here, are never Gaussian."
         shapes["non_gaussian"] = shapes["non_gaussian"]._replace(flagged=False, evidence=told)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import pandas as pd
 
 from latentry.core import (
     Array,
@@ -29,6 +28,7 @@ from latentry.data.tables import Table, as_table
 from latentry.data.threads import single_threaded
 from latentry.estimators.base import Transformer, check_choice, check_count, check_number
 from latentry.estimators.checkpoint import Checkpoint
+from latentry.estimators.history import History
 from latentry.estimators.progress import progress_line
 from latentry.inference import em, online
 from latentry.inference.closed_form.form import ClosedForm
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from latentry.models.program import Program
 
 
-class Fitted(Transformer):
+class Fitted(History, Transformer):
     """The fitted state is ``scaling_`` and ``params_``, which is in standardised units.
 
     A subclass names its closed form and its pair, and may replace the hooks that follow them.
@@ -102,17 +102,6 @@ class Fitted(Transformer):
     def fit_transform(self, X: Any, y: Any = None, **side: Any) -> Any:
         """Fit, and give the rows' scores."""
         return self.fit(X, **side).transform(X, **side)
-
-    @property
-    def history_(self) -> pd.DataFrame:
-        """T1, T2, T3 and their sum after each iteration."""
-        steps = pd.RangeIndex(1, len(self.terms_) + 1, name="iteration")
-        return pd.DataFrame(self.terms_, steps, ["t1", "t2", "t3", "elbo"])
-
-    @property
-    def log_likelihood_(self) -> float:
-        """Of the training rows, in nats; the ELBO where ``q`` is approximate."""
-        return float(self.terms_[-1, -1])
 
     def _check_arguments(self) -> None:
         check_choice("engine", self.engine, ("em", "svi"))

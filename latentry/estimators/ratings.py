@@ -12,6 +12,7 @@ from latentry.core import Array, ConvergenceWarning, IdentificationWarning, Sett
 from latentry.data.ids import positions
 from latentry.data.ratings import USUAL_NAMES, Ratings, as_ratings
 from latentry.estimators.base import Estimator, check_count, check_number
+from latentry.estimators.history import History
 from latentry.estimators.progress import progress_line
 from latentry.inference import recommender
 from latentry.inference.closed_form.bilinear import free_entries
@@ -21,7 +22,7 @@ from latentry.inference.recommender import Recommender
 MOST_BY_DEFAULT = 48
 
 
-class FittedRatings(Estimator):
+class FittedRatings(History, Estimator):
     """The fitted state is ``params_`` and ``ratings_``, both in standardised units."""
 
     n_components: int | None
@@ -108,16 +109,6 @@ class FittedRatings(Estimator):
     @property
     def noise_variance_(self) -> float:
         return self.scale_**2 * float(self.params_.noise)
-
-    @property
-    def history_(self) -> pd.DataFrame:
-        """T1, T2, T3 and their sum after each iteration that gave a new best."""
-        steps = pd.RangeIndex(1, len(self.terms_) + 1, name="iteration")
-        return pd.DataFrame(self.terms_, steps, ["t1", "t2", "t3", "elbo"])
-
-    @property
-    def log_likelihood_(self) -> float:
-        return float(self.terms_[-1, -1])
 
     @property
     def n_parameters_(self) -> int:

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
 from latentry.core import (
     ConvergenceWarning,
@@ -25,6 +24,7 @@ from latentry.estimators.binary_features import BinaryFeatures
 from latentry.estimators.factor_analysis import FactorAnalysis
 from latentry.estimators.gaussian import HEYWOOD
 from latentry.estimators.generative import Generative, label_keywords
+from latentry.estimators.history import History
 from latentry.estimators.linear import LinearModel
 from latentry.estimators.progress import progress_line
 from latentry.inference.isolation import isolated
@@ -33,7 +33,7 @@ from latentry.models.vae import Autoencoder, GaussianAutoencoder, noise_of
 from latentry.models.vae_binary import BinaryAutoencoder
 
 
-class VAE(Generative):
+class VAE(History, Generative):
     """Latents with a nonlinear decoder and an amortised guide, trained by minibatch SVI.
 
     Training starts from the linear fit, and keeps whichever weights best explain rows that it
@@ -89,6 +89,8 @@ class VAE(Generative):
     >>> fit.score(X) > fit.linear_.score(X) + 1
     True
     """
+
+    _first_iteration = 0
 
     def __init__(
         self,
@@ -157,15 +159,6 @@ class VAE(Generative):
     def fit_transform(self, X: Any, y: Any = None, labels: Any = None) -> Any:
         """Fit, and give the rows' scores."""
         return self.fit(X, labels=labels).transform(X, labels=labels)
-
-    @property
-    def history_(self) -> pd.DataFrame:
-        steps = pd.RangeIndex(len(self.terms_), name="iteration")
-        return pd.DataFrame(self.terms_, steps, ["t1", "t2", "t3", "elbo"])
-
-    @property
-    def log_likelihood_(self) -> float:
-        return float(self.terms_[-1, -1])
 
     @property
     def n_parameters_(self) -> int:

@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import chdtrc
+from sklearn.metrics.pairwise import nan_euclidean_distances
 
 from latentry.core import Array
 from latentry.data.rows import ArrayRows
@@ -21,6 +22,17 @@ def whiten(scores: Array) -> Array:
     """The same cloud with zero mean and identity covariance, less any direction it lacks."""
     left, strength, _ = np.linalg.svd(scores - scores.mean(axis=0), full_matrices=False)
     return left[:, strength > 1e-9 * strength[0]] * np.sqrt(len(scores))
+
+
+def foretold(values: Array, cells: Array, most: int = 300) -> float:
+    """The share of the marked ``cells`` that the row nearest in its other cells comes close to."""
+    standard = (values - np.nanmedian(values, axis=0)) / np.nanstd(values, axis=0)
+    rows, columns = (index[:most] for index in np.nonzero(cells))
+    distances = nan_euclidean_distances(np.where(cells, np.nan, standard)[rows], standard)
+    distances[np.isnan(distances) | np.isnan(standard[:, columns].T)] = np.inf
+    distances[np.arange(len(rows)), rows] = np.inf
+    own, nearest = standard[rows, columns], standard[distances.argmin(axis=1), columns]
+    return float(np.mean(np.abs(own - nearest) < np.abs(own) / 2))
 
 
 def dequantize(values: Array, rng: np.random.Generator) -> Array:
