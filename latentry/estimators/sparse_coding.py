@@ -50,8 +50,8 @@ class SparseCoding(SourceModel):
     --------
     >>> import latentry as lt
     >>> from sklearn.datasets import make_sparse_coded_signal
-    >>> X = make_sparse_coded_signal(1000, n_components=16, n_features=8, n_nonzero_coefs=2,
-    ...                              random_state=0)[0]
+    >>> X, *_ = make_sparse_coded_signal(1000, n_components=16, n_features=8, n_nonzero_coefs=2,
+    ...                                  random_state=0)
     >>> lt.SparseCoding(16).fit(X).components_.shape
     (16, 8)
     """

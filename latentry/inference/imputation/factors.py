@@ -40,11 +40,8 @@ class Factors:
             q = self._form.infer(self.params, block)
             energies = q.mean**2 + packed.diagonal(q.covariance)
             variance = linear.predicted_variance(self.params, q) + energies.T @ self.params.doubt.T
-            return [
-                np.stack([linear.predicted_mean(self.params, q), variance])[
-                    :, np.logical_not(block.observed)
-                ]
-            ]
+            both, seen = np.stack([linear.predicted_mean(self.params, q), variance]), block.observed
+            return [both[:, ~np.asarray(seen)]]
 
         mean, variance = np.hstack(_blocks(rows, self._form.n_components).sweep(visit))
         return mean, variance
