@@ -126,6 +126,7 @@ def sweeps():
     for n_rows in (1000, 10_000, 100_000):
         X = planted(n_rows, 50, 5)
         fit = lt.FactorAnalysis(5).fit(X)
+        fit.posterior(X, draws=1, warmup=1)  # imports ArviZ
         short, long = (
             timed(lambda w=w, fit=fit, X=X: fit.posterior(X, draws=1, warmup=w), 0.5, 3)[0]
             for w in (100, 1100)

@@ -68,6 +68,7 @@ def calls(model, X, gapped, folder):
 
 
 def table(n_rows):
+    lt.Imputer().fit(rows(300, 30, missing=0.2))  # the first fit on a machine compiles
     with tempfile.TemporaryDirectory() as folder:
         for name, (model, latents, most, peer) in MODELS.items():
             if n_rows > most:

@@ -26,7 +26,7 @@ def leading_eigenpairs(
     its eigenvalue, or after ``products`` calls where a rough answer will do.
     """
     width = min(size, 8 * (k // 8 + 1))  # BLAS works on multiples of 8, and spare columns help
-    room = min(size, max(12 * width, 160))
+    room = min(size, max(12 * width, 160), (products or MOST_PRODUCTS) * width)
     # Vectors are rows here, so that the part in use is contiguous.
     basis, images = np.empty((2, room, size))
     projected = np.zeros((room, room))
@@ -34,7 +34,7 @@ def leading_eigenpairs(
     if start is not None:
         fresh[: start.shape[1]] = start.T
     used = 0
-    for _ in range(products or MOST_PRODUCTS):
+    for left in reversed(range(products or MOST_PRODUCTS)):
         fresh = _orthonormal(fresh, basis[:used])[: size - used]
         if len(fresh) == 0:
             break
@@ -49,7 +49,7 @@ def leading_eigenpairs(
         allowed = tol * np.abs(values[:width]) + 1e-13 * np.abs(values).max()
         if used == size or (errors <= allowed)[:k].all():
             break
-        if used + width > room and room < size:
+        if left and used + width > room and room < size:
             keep = room // 2
             basis[:keep], images[:keep] = (
                 mixing[:keep] @ basis[:used],
