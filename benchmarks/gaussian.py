@@ -204,6 +204,7 @@ def memory():
         (500, 20_000, 0),
         (500, 20_000, 0.2),
         (5000, 2000, 0),
+        (2000, 5000, 0.2),
     ):
         X = planted(n, d, 10, missing)
         row = {"job": f"{n} x {d}, {missing:.0%} missing"}

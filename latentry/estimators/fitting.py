@@ -24,7 +24,7 @@ from latentry.data.limits import require_memory
 from latentry.data.rows import OneBlock
 from latentry.data.scaling import Scaling
 from latentry.data.summary import Summary
-from latentry.data.tables import Table, as_table
+from latentry.data.tables import SMALL_BYTES, Table, as_table
 from latentry.data.threads import single_threaded
 from latentry.estimators.base import Transformer, check_choice, check_count, check_number
 from latentry.estimators.checkpoint import Checkpoint
@@ -77,7 +77,11 @@ class Fitted(History, Transformer):
         return Scaling.of(summary)
 
     def _training_rows(self, table: Table, summary: Summary) -> Rows:
-        return self._blocks(table, keep=True)
+        # With gaps, each column has sums of its own. Where they rival the rows in size, there is
+        # no room for a standardised copy as well.
+        short = not summary.complete and summary.n_rows < 40 * self.n_components_**2
+        large = 8 * summary.n_rows * table.n_columns > SMALL_BYTES
+        return self._blocks(table, keep=not (short and large))
 
     def _finish(self, run: Run, table: Table) -> Any:
         """The parameters to keep: put signs and order in a fixed form, and give any warnings."""
