@@ -16,7 +16,7 @@ TRAIN, TEST = curved(600, seed=0), curved(300, seed=1)
 @pytest.fixture(scope="module")
 def fit():
     gapped = np.where(np.random.default_rng(0).random(TRAIN.shape) < 0.1, np.nan, TRAIN)
-    return lt.VAE(1, hidden=(32,), max_iter=15).fit(gapped), gapped
+    return lt.VAE(1, hidden=(32,), max_iter=15, n_init=1).fit(gapped), gapped
 
 
 @pytest.mark.parametrize("missing", [0, 0.2])
@@ -34,6 +34,14 @@ def test_a_hidden_layer_beats_factor_analysis_on_curved_data(fit):
     ours, theirs = (np.std((model.impute(shown) - TEST)[hidden]) for model in (vae, linear))
     lower, upper = vae.impute_interval(shown)
     assert ours < 0.7 * theirs and 0.85 < ((lower < TEST) & (upper > TEST))[hidden].mean() < 0.97
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("decoder", ["network", "kernel"])
+def test_a_curve_that_the_linear_start_folds_is_unfolded(decoder):
+    vae = lt.VAE(1, decoder=decoder).fit(curved(2000))
+    assert vae.linear_.noise_variance_[0] > 0.9  # the first column is the planted latent
+    assert vae.noise_variance_.max() < 0.05  # 0.01 is planted
 
 
 def test_the_evidence_equals_quadrature_and_bounds_the_elbo(fit):
@@ -59,7 +67,7 @@ def test_the_cross_check_passes_and_can_fail(fit):
 
 @pytest.mark.parametrize("options", [{"n_top": 1, "hidden": (16,)}, {"decoder": "kernel"}], ids=str)
 def test_other_architectures_learn_the_curve(options):
-    vae = lt.VAE(1, **{"hidden": (16,), "max_iter": 10} | options).fit(TRAIN)
+    vae = lt.VAE(1, **{"hidden": (16,), "max_iter": 10, "n_init": 1} | options).fit(TRAIN)
     assert vae.score(TEST) > vae.linear_.score(TEST) + 1
     assert lt.crosscheck(vae, TRAIN, engines=()).passed
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain, repeat
 from typing import Any, Self
 
 import numpy as np
@@ -63,8 +64,9 @@ class VAE(History, Generative):
         The most iterations, of 50 steps each.
     tol : float or None
         The least gain, in nats a row, that is not a stall: 0.002, or 0.0003 for a linear decoder.
-    n_init : int
-        Keep the best of so many runs. All but the first start at random.
+    n_init : int or None
+        Keep the best of so many runs. All but the first start at random. None is one run, or
+        three if the first finds curvature and yet leaves half of some column unexplained.
     progress : bool or None
         None shows a line on a terminal if the fit is long.
     random_state : int, Generator or None
@@ -107,7 +109,7 @@ class VAE(History, Generative):
         learning_rate: float | None = None,
         max_iter: int = 500,
         tol: float | None = None,
-        n_init: int = 1,
+        n_init: int | None = None,
         progress: bool | None = None,
         random_state: Any = 0,
     ) -> None:
@@ -146,9 +148,9 @@ class VAE(History, Generative):
         rate, tol = self.learning_rate or rate, tol if self.tol is None else self.tol
         with progress_line("VAE", self.progress) as show, isolated(rng):
             report = lambda run: show(f"iteration {len(run.history) - 1}")  # noqa: E731
-            settings = Settings(self.max_iter, tol, report=report)
-            inits = [self.init] + ["random"] * (self.n_init - 1)
-            starts = [self._start(init, pair, linear, rng) for init in inits]
+            settings = Settings(self.max_iter, tol, self.n_init, report=report)
+            inits = chain([self.init], repeat("random"))
+            starts = (self._start(init, pair, linear, rng) for init in inits)
             run = train(pair, starts, data, settings, self.batch_size, rate, held)
         self.linear_, self.weights_ = linear, to_host(run.params)
         self.architecture_, self.n_components_ = (self.latent, *shape), pair.k
@@ -174,8 +176,9 @@ class VAE(History, Generative):
         return self.linear_._component_names() if named else super()._component_names()
 
     def _check_arguments(self) -> None:
-        for name in ("n_components", "n_features", "batch_size", "max_iter", "n_init"):
+        for name in ("n_components", "n_features", "batch_size", "max_iter"):
             check_count(name, getattr(self, name))
+        check_count("n_init", self.n_init, optional=True)
         if not isinstance(self.hidden, tuple | list):
             raise TypeError(f"hidden must be a tuple of widths, such as (64,), not {self.hidden!r}")
         for width in self.hidden:

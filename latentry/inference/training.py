@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from latentry.inference.amortized import row_terms
 from latentry.inference.terms import node_terms
 from latentry.models.networks import Weights
 from latentry.models.program import take
-from latentry.models.vae import Autoencoder
+from latentry.models.vae import Autoencoder, GaussianAutoencoder, noise_of
 
 STAGE_STEPS = 50
 # The rate halves after this many stages without a gain, and the run ends after this many halvings.
@@ -23,6 +24,9 @@ HALVINGS = 4
 MOST_JUDGED_ROWS = 1000
 # Beside a smaller noise, the first steps of a network would throw the fit far away.
 LEAST_FIRST_NOISE = 0.05
+# A run that gains this many nats a row, yet leaves this share of a column unexplained, may have
+# folded its surface. It then gets this many rivals.
+CURVED_GAIN, UNEXPLAINED, RIVALS = 0.1, 0.5, 2
 
 
 class _Adam:
@@ -74,7 +78,7 @@ def _batches(rows: Tensor, size: int) -> Iterator[Tensor]:
 
 def train(
     pair: Autoencoder,
-    starts: list[Weights],
+    starts: Iterator[Weights],
     data: Block,
     settings: Settings,
     batch_size: int,
@@ -82,7 +86,7 @@ def train(
     held_share: float,
 ) -> Run:
     """The best weights met, the starts included. The history is a judged row's mean terms."""
-    order = torch.randperm(len(data.values))
+    first, order = next(starts), torch.randperm(len(data.values))
     n_held = min(int(np.ceil(held_share * len(order))), MOST_JUDGED_ROWS)
     judged = take(data, order[: n_held or 10 * MOST_JUDGED_ROWS])
     batches = (take(data, rows) for rows in _batches(order[n_held:], batch_size))
@@ -91,8 +95,24 @@ def train(
         terms = row_terms(pair, params, judged, refine=False).mean(dim=0)
         return Elbo.of(*terms.nan_to_num(-np.inf).tolist())
 
-    runs = [_ascend(pair, start, batches, judge, settings, rate) for start in starts]
-    return max(runs, key=lambda run: max(elbo.total for elbo in run.history))
+    run = _ascend(pair, first, batches, judge, settings, rate)
+    more = settings.n_init - 1 if settings.n_init else RIVALS * _may_be_folded(pair, run)
+    rivals = [_ascend(pair, s, batches, judge, settings, rate) for s in islice(starts, more)]
+    return max([run, *rivals], key=_record)
+
+
+def _record(run: Run) -> float:
+    return max(elbo.total for elbo in run.history)
+
+
+def _may_be_folded(pair: Autoencoder, run: Run) -> bool:
+    """A linear start can take ``t**2`` for the latent, and no small step then finds ``t``."""
+    return (
+        isinstance(pair, GaussianAutoencoder)
+        and pair.nonlinear
+        and _record(run) > run.history[0].total + CURVED_GAIN
+        and bool(noise_of(run.params).max() > UNEXPLAINED)
+    )
 
 
 def _ascend(
