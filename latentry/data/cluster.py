@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from latentry.core import Array, T
+from latentry.data.allocator import reusing_memory
 from latentry.data.frames import frame_values
 from latentry.data.limits import memory_bytes
 from latentry.data.rows import ArrayRows, through
@@ -141,7 +142,7 @@ class _Job:
         self.function = function
 
     def run(self, *arguments: Any) -> Any:
-        with serially():
+        with serially(), reusing_memory():
             return self.function(*arguments)
 
 
@@ -170,7 +171,7 @@ def _carry(size: int, views: Sequence[Any], step: Any, part: Array, states: Any)
 def _map(size: int, views: Sequence[Any], function: Any, width: int | None, part: Array) -> Array:
     if len(part) == 0:
         return np.empty((0,) if width is None else (0, width))
-    with serially():
+    with serially(), reusing_memory():
         return _local(size, views, part).map(function, width)
 
 
