@@ -1,9 +1,12 @@
 """Rows on disk, on a cluster, and too wide for a square matrix."""
 
+import multiprocessing
 import pickle
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +50,10 @@ def private_peak(function):
         done.set()
 
 
+def fit_mapped(model, path):
+    return private_peak(lambda: timed(lambda: model.fit(path))[0])
+
+
 def npy():
     """a mapped file with 20% missing, against the same rows in memory"""
     with tempfile.TemporaryDirectory() as folder:
@@ -54,10 +61,10 @@ def npy():
         for n_rows in 1_000_000, 10_000_000:
             write_rows(path, n_rows)
             for model in lt.FactorAnalysis(K), lt.PPCA(K):
-                (mapped, _), peak = private_peak(lambda: timed(lambda: model.fit(path)))
-                X = np.load(path)
-                held = timed(lambda X=X: model.fit(X))[0]
-                del X
+                # In a new process, as this one keeps some of the memory of its earlier fits.
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    mapped, peak = pool.submit(fit_mapped, model, path).result()
+                held = timed(partial(model.fit, np.load(path)))[0]
                 yield {
                     "model": type(model).__name__,
                     "file_gb": path.stat().st_size / 1e9,
