@@ -7,24 +7,24 @@ import pytest
 
 SCRIPT = """
 import resource
-from latentry.data.allocator import reusing_memory
+from latentry.data.allocator import raise_thresholds, reusing_memory
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    for _ in range(100):
-        bytearray(2**20)
+    for _ in range(50):
+        [bytearray(2**21) for _ in range(8)]
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 before = faults()
+raise_thresholds()
 with reusing_memory():
-    during = faults()
-print(before, during)
+    print(before, faults())
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="a setting of glibc")
-def test_a_dask_worker_does_not_fault_in_each_temporary_array():
-    environment = os.environ | {"MALLOC_TRIM_THRESHOLD_": "65536"}
-    printed = subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment)
-    before, during = map(int, printed.split())
-    assert during < before / 10
+@pytest.mark.parametrize("setting", [{}, {"MALLOC_TRIM_THRESHOLD_": "65536"}], ids=["new", "dask"])
+def test_temporary_arrays_are_not_faulted_in_each_time(setting):
+    printed = subprocess.check_output([sys.executable, "-c", SCRIPT], env=os.environ | setting)
+    before, after = map(int, printed.split())
+    assert after < before / 10

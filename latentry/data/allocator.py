@@ -1,7 +1,7 @@
-"""Keeps a Dask worker from handing each block's memory back to the system.
+"""Keeps glibc from handing each block's memory back to the system.
 
-Dask starts workers with glibc's ``MALLOC_TRIM_THRESHOLD_`` at 64 kB. Every temporary array is
-then faulted in page by page, which makes a sweep three times slower.
+Every temporary array would then be faulted in page by page, which makes a sweep two or three
+times slower. See mallopt(3) for the two thresholds that decide it.
 """
 
 from __future__ import annotations
@@ -11,20 +11,29 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
-# The options of mallopt(3), and the thresholds that glibc starts at and would itself rise to.
+import numpy as np
+
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-FIRST_MMAP_BYTES, MOST_MMAP_BYTES = 128 << 10, 32 << 20
+FIRST_MMAP_BYTES = 128 << 10
+REUSED_BYTES = 30 << 20
+
+
+@cache
+def raise_thresholds() -> None:
+    """glibc raises them by itself, to fit the largest array under 32 MB that has been freed."""
+    np.empty(REUSED_BYTES, np.uint8)
 
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """Let freed memory be reused for a while, and then put the worker's settings back."""
+    """Dask fixes the thresholds of its workers, so lift them for a while and put them back."""
     trim = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
     if not trim.isdecimal() or platform.libc_ver()[0] != "glibc":
         yield
         return
-    _set_thresholds(2 * MOST_MMAP_BYTES, MOST_MMAP_BYTES)
+    _set_thresholds(2 * REUSED_BYTES, REUSED_BYTES)
     try:
         yield
     finally:

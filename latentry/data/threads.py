@@ -18,6 +18,7 @@ import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller f
 from threadpoolctl import ThreadpoolController
 
 from latentry.core import T
+from latentry.data.allocator import raise_thresholds
 
 _lock = threading.Lock()
 _local = threading.local()
@@ -75,6 +76,7 @@ def serially() -> Iterator[None]:
 
 def in_parallel(function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
     """``map`` on the pool, in order, with only a few results held at a time."""
+    raise_thresholds()
     with single_threaded() as threads:
         if threads == 1 or len(items) == 1 or getattr(_local, "in_pool", False):
             yield from map(function, items)
