@@ -105,13 +105,13 @@ def larger():
 
 
 def pyro():
-    """seconds for the default cross-check and posterior, at 30 columns"""
+    """seconds for the default cross-check and posterior, at 300 x 30"""
     for name, (model, latents, _, _) in MODELS.items():
-        for n_rows in (300, 3000) if hasattr(model, "guide") else ():
-            X = rows(n_rows, 30, latents)
+        if hasattr(model, "guide"):
+            X = rows(300, 30, latents)
             model.fit(X)
             seconds, result = timed(lambda: lt.crosscheck(model, X), most=1)
-            row = {"model": name, "rows": n_rows, "crosscheck": seconds, "passed": result.passed}
+            row = {"model": name, "crosscheck": seconds, "passed": result.passed}
             if hasattr(model, "posterior"):
                 row["posterior"] = timed(lambda: model.posterior(X), most=1)[0]
             yield row
