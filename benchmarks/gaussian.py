@@ -137,7 +137,11 @@ def pyppca():
 
 def ppca_rs():
     """PPCA with missing cells, against ppca-rs run to within a nat, or for 200 times as long"""
-    from ppca_rs import Dataset, PPCAModel
+    try:
+        from ppca_rs import Dataset, PPCAModel
+    except ImportError:
+        yield {"skipped": "ppca-rs has no wheel for this Python, so build it from source"}
+        return
 
     for n, d, k, missing in GAPPED:
         X = planted(n, d, k, missing, equal_noise=True)

@@ -1,20 +1,17 @@
 """The value types and protocols that every layer shares."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 # A NumPy array, or a tensor where a block of rows lives on another device.
-Array: TypeAlias = Any
-T = TypeVar("T")
+type Array = Any
 
 # The least noise variance, in standardised units.
 NOISE_FLOOR = 1e-6
@@ -55,7 +52,7 @@ def listing(names: Iterable[Any], most: int = 10) -> str:
 STORED_TYPES: dict[str, type] = {}
 
 
-def stored(name: str) -> Callable[[type[T]], type[T]]:
+def stored[T](name: str) -> Callable[[type[T]], type[T]]:
     """Allow a dataclass in saved models. The name and the fields are part of the file format."""
 
     def register(cls: type[T]) -> type[T]:
@@ -153,10 +150,10 @@ class Rows(Protocol):
     @property
     def n_rows(self) -> int: ...
 
-    def sweep(self, function: Callable[[Any], T]) -> T:
+    def sweep[T](self, function: Callable[[Any], T]) -> T:
         """Apply ``function`` to every block and add the results."""
 
-    def carry(self, step: Callable[[Any, Any], tuple[Any, T]], states: Any) -> tuple[Any, T]:
+    def carry[T](self, step: Callable[[Any, Any], tuple[Any, T]], states: Any) -> tuple[Any, T]:
         """Sweep with ``step(block, state) -> (state, result)``; ``states=None`` starts afresh.
 
         The states stay beside their blocks. The caller gets a handle to pass to a later call,

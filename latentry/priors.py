@@ -1,7 +1,5 @@
 """The prior over a linear model's parameters, as users give it and as the engines take it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any

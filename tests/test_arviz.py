@@ -1,4 +1,4 @@
-"""The export, which CI runs on ArviZ 0.23 and on 1.x."""
+"""The export, as ArviZ reads it."""
 
 import arviz
 import numpy as np
@@ -44,7 +44,7 @@ def test_summary_and_diagnostics_equal_our_own(data):
 @pytest.mark.filterwarnings("ignore")
 def test_loo_prefers_the_planted_size(data):
     smaller = lt.FactorAnalysis(1).fit(X).posterior(X, draws=400)
-    assert 10 < float(np.asarray(getattr(loo := arviz.loo(data), "p", None) or loo.p_loo)) < 45
+    assert 10 < arviz.loo(data).p < 45
     assert list(arviz.compare({"one": smaller, "two": data}).index) == ["two", "one"]
 
 
@@ -52,7 +52,6 @@ def test_loo_prefers_the_planted_size(data):
 def test_plots_draw(data, plot):
     getattr(arviz, plot)(data, var_names=["communality"])
     assert any(ax.lines or ax.collections for ax in pyplot.gcf().axes)
-    pyplot.close("all")
 
 
 def test_netcdf_round_trip(data, tmp_path):

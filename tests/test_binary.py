@@ -34,6 +34,7 @@ def test_terms_equal_enumeration_and_the_elbo_never_falls(seed, missing, label_n
     size = np.abs(expected).sum()
     np.testing.assert_allclose(fit.elbo(X, labels=labels)[:3], expected, atol=1e-9 * size, rtol=0)
     evidence = logsumexp(parts[0] + parts[1], axis=1)
+    evidence[np.isnan(X).all(axis=1)] = 0  # exactly, where the sum above only rounds to it
     np.testing.assert_allclose(fit.log_evidence(X, per_row=True, labels=labels), evidence, 1e-9)
     assert np.diff(fit.history_["elbo"]).min(initial=0) > -1e-9 * size
 

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracles import covariance_of, dense_conditional, planted
 from scipy import stats
-from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from zoo import fitted, rows
 
 import latentry as lt

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -162,8 +163,10 @@ def test_the_report_renders_in_a_browser(page, tmp_path):
           overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth}));
         }</script>"""
     )
-    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --dump-dom"
+    flags = "--headless --disable-gpu --disable-background-networking --dump-dom"
     flags += " --disable-component-update --allow-file-access-from-files"
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags += " --no-sandbox"  # Chromium does not start as root otherwise
     command = ["chromium", *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]
     command += [f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "probe.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout

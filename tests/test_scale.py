@@ -1,4 +1,4 @@
-"""Files, Dask, tensors, checkpoints and streams give the answers of an array in memory."""
+"""Files, Dask, checkpoints and streams give the answers of an array in memory."""
 
 import json
 import os
@@ -127,27 +127,6 @@ def test_a_bad_cell_in_a_lazy_array_is_named():
     X[700, 3] = np.inf
     with pytest.raises(ValueError, match="row 700, column 3 holds inf"):
         lt.PPCA(2).fit(da.from_array(X, (500, 8)))
-
-
-@every_model
-@pytest.mark.parametrize("missing", [0, 0.2])
-def test_torch_runs_the_same_closed_forms(make, missing):
-    X = features(600, missing)
-    fit, expected = make(device="cpu").fit(X), make().fit(X)
-    assert fit.log_likelihood_ == pytest.approx(expected.log_likelihood_, rel=1e-9)
-    np.testing.assert_allclose(fit.impute(X), expected.impute(X), atol=1e-6)
-
-
-@pytest.mark.parametrize("n_columns", [8, 130])
-def test_torch_runs_the_default_fit(n_columns):
-    X = planted(300, n_columns, 3, missing=0.2)
-    fits = [lt.FactorAnalysis(2, device=device).fit(X) for device in ("cpu", None)]
-    assert fits[0].log_likelihood_ == pytest.approx(fits[1].log_likelihood_, abs=1e-3)
-
-
-def test_an_absent_device_is_named():
-    with pytest.raises(ValueError, match="cuda:99"):
-        lt.PPCA(2, device="cuda:99").fit(FRAME)
 
 
 @pytest.mark.parametrize(

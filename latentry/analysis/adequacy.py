@@ -1,7 +1,5 @@
 """Whether a table is worth factoring."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any, NamedTuple
 

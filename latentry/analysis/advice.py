@@ -1,7 +1,5 @@
 """Which model suits a table, and the evidence."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One estimator fitted at many sizes, and what is compared between them."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from copy import deepcopy

@@ -1,7 +1,5 @@
 """Fitted models side by side on held-out rows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from latentry.core import Array, T
+from latentry.core import Array
 from latentry.estimators.base import check_choice
 from latentry.estimators.cases import Case, Show, SviEnd, Terms
 from latentry.estimators.progress import progress_line
@@ -129,7 +129,7 @@ def _examine(
 ) -> CrossCheck:
     seconds: dict[str, float] = {}
 
-    def timed(name: str, function: Callable[..., T], *arguments: Any) -> T:
+    def timed[T](name: str, function: Callable[..., T], *arguments: Any) -> T:
         start = perf_counter()
         result = function(*arguments)
         seconds[name] = perf_counter() - start

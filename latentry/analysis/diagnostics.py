@@ -1,7 +1,5 @@
 """Test an imputer on the user's own table, by hiding cells whose values are known."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 from typing import Any

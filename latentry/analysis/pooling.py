@@ -1,7 +1,5 @@
 """Combine the analyses of several imputed copies by Rubin's rules."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

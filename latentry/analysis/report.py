@@ -1,7 +1,5 @@
 """One self-contained HTML page about a table and a model of it."""
 
-from __future__ import annotations
-
 import base64
 import io
 import os
@@ -9,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any, TypeAlias
+from typing import Any
 
 import jinja2
 import matplotlib
@@ -39,7 +37,7 @@ class Picture:
     draw: Callable[[], Figure]
 
 
-Part: TypeAlias = str | pd.DataFrame | Picture
+type Part = str | pd.DataFrame | Picture
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Choosing the number of components."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Any

@@ -1,7 +1,5 @@
 """The ELBO-vs-EM study: the cross-check, over a grid of planted data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import product
 from time import perf_counter

@@ -1,7 +1,5 @@
 """The command line: a file for each command. Nothing heavy is imported until one runs."""
 
-from __future__ import annotations
-
 import pkgutil
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """How a function becomes a command: option groups, ``--json`` and warnings."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import math

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import latentry
 from latentry.cli.check import as_data
 from latentry.cli.common import Reply, command

@@ -1,7 +1,5 @@
 """The options that commands share: which file, and which model."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 import sys
@@ -164,5 +162,5 @@ def _literal(text: str) -> Any:
     """A number, a tuple and the like if the text spells one; else the text."""
     try:
         return ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return text

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace

@@ -4,8 +4,6 @@ Every temporary array would then be faulted in page by page, which makes a sweep
 times slower. See mallopt(3) for the two thresholds that decide it.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import platform

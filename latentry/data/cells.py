@@ -1,7 +1,5 @@
 """What typed cells mean: numbers in any usual spelling, gaps, identifiers, dates and text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

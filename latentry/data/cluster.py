@@ -1,7 +1,5 @@
 """The row source for Dask. Each partition is an `ArrayRows` on its worker; only sums come back."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +12,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 
-from latentry.core import Array, T
+from latentry.core import Array
 from latentry.data.allocator import reusing_memory
 from latentry.data.frames import frame_values
 from latentry.data.limits import memory_bytes
@@ -50,11 +48,9 @@ def mapped_frame(values: np.memmap, names: Sequence[Any]) -> Any:
     import dask.dataframe as dd
 
     order = "C" if values.flags.c_contiguous else "F"
-    opener = partial(
-        np.memmap, values.filename, values.dtype, "r", values.offset, values.shape, order
-    )
+    mapping = values.filename, values.dtype, "r", values.offset, values.shape, order
     step = max(1, min(PARTITION_BYTES // values[0].nbytes, -(-len(values) // 8)))
-    read = partial(_read_rows, opener, list(names), step)
+    read = partial(_read_rows, mapping, list(names), step)
     return dd.from_map(read, range(0, len(values), step), meta=read(len(values)))
 
 
@@ -71,11 +67,11 @@ class DaskRows:
     def n_rows(self) -> int:
         return int(self._persisted().shape[0])
 
-    def sweep(self, function: Callable[[Any], T]) -> T:
+    def sweep[T](self, function: Callable[[Any], T]) -> T:
         visit = self._task(_sweep, function)
         return _total([visit(part) for part in self._parts()]).compute(optimize_graph=False)
 
-    def carry(self, step: Callable[[Any, Any], tuple[Any, T]], states: Any) -> tuple[Any, T]:
+    def carry[T](self, step: Callable[[Any, Any], tuple[Any, T]], states: Any) -> tuple[Any, T]:
         visit, parts = self._task(_carry, step), self._parts()
         pairs = [
             visit(part, state)
@@ -191,8 +187,8 @@ def _partition_values(frame: pd.DataFrame) -> Array:
     return np.ascontiguousarray(frame_values(frame), dtype=np.float64)
 
 
-def _read_rows(opener: Any, names: list[Any], step: int, start: int) -> pd.DataFrame:
-    rows = np.array(opener()[start : start + step])
+def _read_rows(mapping: Any, names: list[Any], step: int, start: int) -> pd.DataFrame:
+    rows = np.array(np.memmap(*mapping)[start : start + step])
     return pd.DataFrame(rows, range(start, start + len(rows)), names, copy=False)
 
 

@@ -1,7 +1,5 @@
 """One code path for NumPy arrays and for tensors on any device."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
@@ -27,8 +25,13 @@ def namespace(array: Array) -> Any:
 
 
 def device_of(X: Any, asked: Any) -> Any:
-    """Where to work: on the device asked for, or on that of a CUDA tensor. None is NumPy."""
-    return X.device if asked is None and is_tensor(X) and X.is_cuda else asked
+    """Where to work: on the device asked for, or on that of a CUDA tensor. None is NumPy.
+
+    A saved model may name a device that this machine lacks. NumPy gives the same answers.
+    """
+    if asked is not None and _fault(asked) is None:
+        return asked
+    return X.device if is_tensor(X) and X.is_cuda else None
 
 
 def block_cells(device: Any) -> int:
@@ -37,12 +40,18 @@ def block_cells(device: Any) -> int:
 
 
 def check_device(device: Any) -> None:
+    if fault := _fault(device):
+        raise ValueError(f"device={device!r} cannot be used here: {fault}")
+
+
+def _fault(device: Any) -> str | None:
     import torch
 
     try:
         torch.zeros(1, dtype=torch.float64, device=device)
     except (AssertionError, RuntimeError, TypeError) as error:
-        raise ValueError(f"device={device!r} cannot be used here: {error}") from None
+        return str(error)
+    return None
 
 
 def map_arrays(function: Callable[[Array], Array], value: Any) -> Any:

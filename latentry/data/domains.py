@@ -1,7 +1,5 @@
 """The values that each column can take, judged from those that it has."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,7 +30,7 @@ class Domains:
             column = values[:, j]
             seen, counts = np.unique(column[column == column], return_counts=True)
             whole[j] = (seen == np.round(seen)).all() and len(seen) > 1
-            if _is_scale(seen, counts.sum(), whole[j]):
+            if _is_scale(seen, int(counts.sum()), whole[j]):
                 ends[:, j], levels[j] = seen[[0, -1]], seen
             else:
                 ends[:, j] = _ends(seen, counts)
@@ -101,7 +99,7 @@ def _checked_pair(pair: Any, label: Any) -> tuple[float, float]:
     try:
         low, high = pair
         low, high = -np.inf if low is None else float(low), np.inf if high is None else float(high)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(f"bounds of {label!r} must be a pair (low, high), not {pair!r}") from None
     if not (low <= high and low < np.inf and high > -np.inf):
         raise ValueError(f"bounds of {label!r} must have low <= high, not {pair!r}")

@@ -1,11 +1,9 @@
 """The parameters of binary features, which the closed form and the Pyro pair both take."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logit
@@ -20,7 +18,7 @@ MOST_SUMMED, MOST_EXACT, MOST_NUTS, LARGEST_GROUP = 20, 14, 12, 8
 # In a posterior, the prior's standard deviation for the log odds ratio of two features.
 COUPLING_SCALE = 2.0
 
-Groups: TypeAlias = tuple[tuple[int, ...], ...]
+type Groups = tuple[tuple[int, ...], ...]
 
 
 @stored("binary")

@@ -1,7 +1,5 @@
 """Arrays, frames and tensors to plain numbers, and back to the same kind."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A file as a grid of cells, before anything is known of what they mean."""
 
-from __future__ import annotations
-
 import codecs
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Ids of any hashable kind, and their positions."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Yes/no labels: from arrays, frames and files, to ones, zeros and NaN beside the rows."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from numbers import Real

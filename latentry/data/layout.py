@@ -1,7 +1,5 @@
 """Where the table lies in a text file or a worksheet: below any title, above any footer."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

@@ -1,7 +1,5 @@
 """A job that cannot fit in memory is refused before it starts."""
 
-from __future__ import annotations
-
 import os
 from functools import cache
 from math import inf

@@ -1,7 +1,5 @@
 """A file with a row for each rating, whose ids stay as they were typed."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

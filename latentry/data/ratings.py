@@ -1,7 +1,5 @@
 """Ratings in, from a table or a sparse matrix, and cut into blocks for the E-step."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

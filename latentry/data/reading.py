@@ -1,7 +1,5 @@
 """Read CSV, TSV, Excel and Parquet files as people save them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -229,7 +227,7 @@ class TableFile(Grid):
                 f"{self.place(start + stray.row)}, column {name!r}: {stray}. Correct it, name "
                 "it with --missing, or leave the column out with --columns"
             ) from None
-        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        except pa.ArrowNotImplementedError, pa.ArrowInvalid:
             raise ValueError(f"column {name!r} holds {column.type}, not numbers") from None
 
 

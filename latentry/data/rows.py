@@ -1,7 +1,5 @@
 """The row source for this machine: blocks of an array, worked by a pool of threads."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from latentry.core import Array, T
+from latentry.core import Array
 from latentry.data.files import scratch_array
 from latentry.data.limits import require_memory
 from latentry.data.threads import in_parallel
@@ -80,11 +78,11 @@ class ArrayRows:
             return through(self.views, self.array[self.edges[index] : self.edges[index + 1]])
         return through(self.views[self.done :], self.blocks[index])
 
-    def sweep(self, function: Callable[[Any], T]) -> T:
+    def sweep[T](self, function: Callable[[Any], T]) -> T:
         results = in_parallel(lambda i: function(self.block(i)), self._indices)
         return reduce(operator.add, results)
 
-    def carry(self, step: Callable[[Any, Any], tuple[Any, T]], states: Any) -> tuple[Any, T]:
+    def carry[T](self, step: Callable[[Any, Any], tuple[Any, T]], states: Any) -> tuple[Any, T]:
         new_states = [None for _ in self._indices]
 
         def visit(index: int) -> T:
@@ -129,10 +127,10 @@ class OneBlock:
     block: Any
     n_rows: int
 
-    def sweep(self, function: Callable[[Any], T]) -> T:
+    def sweep[T](self, function: Callable[[Any], T]) -> T:
         return function(self.block)
 
-    def carry(self, step: Callable[[Any, Any], tuple[Any, T]], states: Any) -> tuple[Any, T]:
+    def carry[T](self, step: Callable[[Any, Any], tuple[Any, T]], states: Any) -> tuple[Any, T]:
         return step(self.block, states)
 
     def map(self, function: Callable[[Any], Array], width: int | None = None) -> Array:

@@ -1,7 +1,5 @@
 """Between the user's columns and the standardised ones that every model is fitted on."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import partial
 

@@ -1,7 +1,5 @@
 """One pass over raw rows: counts, means, spreads and, if wanted, the scatter matrix."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import lru_cache
 

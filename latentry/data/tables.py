@@ -1,7 +1,5 @@
 """Any input as blocks of checked rows, with its columns matched by name."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence

@@ -3,8 +3,6 @@
 Threaded BLAS stalls on small matrices whenever another process is busy; a pool does not.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from collections import deque
@@ -17,7 +15,6 @@ from typing import Any
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller finds it)
 from threadpoolctl import ThreadpoolController
 
-from latentry.core import T
 from latentry.data.allocator import raise_thresholds
 
 _lock = threading.Lock()
@@ -44,7 +41,7 @@ def single_threaded() -> Iterator[int]:
             _set_threads([1] * len(_caller_threads))
         _holders += 1
     try:
-        yield min(_caller_threads or [os.cpu_count() or 1])
+        yield min(_caller_threads or [os.process_cpu_count() or 1])
     finally:
         with _lock:
             _holders -= 1
@@ -74,7 +71,7 @@ def serially() -> Iterator[None]:
         _local.in_pool = outer
 
 
-def in_parallel(function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+def in_parallel[T](function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
     """``map`` on the pool, in order, with only a few results held at a time."""
     raise_thresholds()
     with single_threaded() as threads:

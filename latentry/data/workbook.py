@@ -1,7 +1,5 @@
 """Excel workbooks: a sheet's cells as text, and text written so that it stays text."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing

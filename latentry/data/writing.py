@@ -1,7 +1,5 @@
 """Write a table again with its gaps filled, and everything else as it was."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

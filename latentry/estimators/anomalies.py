@@ -1,7 +1,5 @@
 """Anomaly scores, for any estimator that can say what its rows' means and covariances are."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from typing import Any
 

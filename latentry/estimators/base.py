@@ -1,7 +1,5 @@
 """What every estimator shares: checked input, columns matched by name, and ``save``."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager

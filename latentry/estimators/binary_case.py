@@ -1,7 +1,5 @@
 """Binary features under the cross-check, where a sum over ``z`` stands in for sampling it."""
 
-from __future__ import annotations
-
 from copy import copy
 
 import numpy as np

@@ -106,7 +106,7 @@ class BinaryPosterior(LinearModel):
                 draws["loadings"][..., free], fitted[:, free]
             )
         turned, orders = matrices.sum(axis=2) < 0, np.abs(matrices).argmax(axis=1)
-        moved = list(map(rearranged, self._each(draws), turned, orders))
+        moved = list(map(rearranged, self._each(draws), turned, orders, strict=True))
         names = draws.keys() & {"loadings", "mean", "logits", "coupling"}
         shown = draws | {name: np.array([getattr(p, name) for p in moved]) for name in names}
         if "z" in draws:

@@ -1,7 +1,5 @@
 """Predictions of binary features: from labels alone, or from labels and some cells."""
 
-from __future__ import annotations
-
 from functools import cache, partial
 from typing import Any
 

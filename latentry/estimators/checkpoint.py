@@ -1,7 +1,5 @@
 """The state of a long fit on disk, so that a fit that is stopped can go on."""
 
-from __future__ import annotations
-
 import os
 import time
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Checks on the training rows of an estimator that holds them all at once."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from latentry.core import Array, DataWarning, listing, warn

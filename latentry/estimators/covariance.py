@@ -1,7 +1,5 @@
 """A covariance matrix in place of the rows that it came from."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Results that read well both in a terminal and in a notebook."""
 
-from __future__ import annotations
-
 import html
 import textwrap
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Maximum-likelihood factor analysis."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """Rotation, standard errors and tests of fit for PPCA and factor analysis."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """FastICA: the classic problem, with no noise and no gaps."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial

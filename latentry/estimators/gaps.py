@@ -1,7 +1,5 @@
 """Multiple imputation and anomaly scores for every linear model."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

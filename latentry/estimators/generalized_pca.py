@@ -1,7 +1,5 @@
 """Generalized PCA."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Self
 

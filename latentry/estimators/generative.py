@@ -1,7 +1,5 @@
 """The verbs of a fitted model with a nonlinear decoder."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace

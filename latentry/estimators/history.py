@@ -1,7 +1,5 @@
 """The record of an ELBO over the iterations of a fit."""
 
-from __future__ import annotations
-
 import pandas as pd
 
 from latentry.core import Array

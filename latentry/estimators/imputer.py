@@ -1,7 +1,5 @@
 """Fill the gaps of a table, with no settings to choose."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self

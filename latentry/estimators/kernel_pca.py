@@ -1,7 +1,5 @@
 """Kernel PCA."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count

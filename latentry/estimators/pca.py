@@ -1,7 +1,5 @@
 """Principal component analysis."""
 
-from __future__ import annotations
-
 from numbers import Integral
 from typing import Any, Self
 

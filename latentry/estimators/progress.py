@@ -1,7 +1,5 @@
 """A progress line for long work on a terminal."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Iterator

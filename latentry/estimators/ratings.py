@@ -1,7 +1,5 @@
 """How ratings are fitted, and the attributes that a fit has."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A fitted recommender and its ratings, as the cross-check questions them."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Any
 

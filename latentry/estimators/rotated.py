@@ -1,7 +1,5 @@
 """What factor analysis, PPCA and PCA report about their rotated loadings."""
 
-from __future__ import annotations
-
 import copy
 from abc import abstractmethod
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """How the cross-check treats the models with independent sources."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from latentry.core import Array

@@ -3,8 +3,6 @@
 Reading builds only listed types and never unpickles, so a file cannot run code.
 """
 
-from __future__ import annotations
-
 import inspect
 import json
 import os

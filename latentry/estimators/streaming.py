@@ -1,7 +1,5 @@
 """``partial_fit``, for rows that arrive in batches and are not kept."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, Self
 

@@ -1,7 +1,5 @@
 """Subspace clustering by self-expression."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 

@@ -1,7 +1,5 @@
 """What the estimators of a union of subspaces share."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Self

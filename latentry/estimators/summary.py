@@ -1,7 +1,5 @@
 """The printed account of a factor model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

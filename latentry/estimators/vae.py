@@ -1,7 +1,5 @@
 """The variational autoencoder."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from functools import partial

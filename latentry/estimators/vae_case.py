@@ -3,8 +3,6 @@
 It has no closed forms and early stopping leaves it at no optimum, so the checks are of its bound.
 """
 
-from __future__ import annotations
-
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any

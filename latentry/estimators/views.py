@@ -1,7 +1,5 @@
 """Several views of a row that share its latents, each with its own loadings and noise."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any

@@ -1,7 +1,5 @@
 """Two ways to hurry EM: extrapolating its steps, and following the gradient where it crawls."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

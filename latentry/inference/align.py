@@ -3,8 +3,6 @@
 With the (S, K, K) matrices ``M`` from here, ``draws @ M`` is aligned, and so is ``z @ M``.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 

@@ -4,8 +4,6 @@ Expectations are taken at fixed quasi-random points, so a row's answer does not 
 rows beside it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache

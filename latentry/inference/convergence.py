@@ -1,7 +1,5 @@
 """Rank-normalised split R-hat and bulk ESS, as ArviZ defines them, for all variables at once."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A `Joint` as a potential over one unconstrained vector, in which it is nearly a unit normal."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from pyro import poutine
@@ -10,7 +8,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from latentry.core import Array
-from latentry.inference.recording import recorded_slope, slope_of
+from latentry.inference.slopes import slope_of
 from latentry.models.joint import Joint
 
 # The most numbers for which a Hessian is worth its cost.
@@ -36,7 +34,7 @@ class Coordinates:
         if not self._slope(self.center)[0].isfinite():
             raise ValueError("the posterior density is not finite at the fitted values")
         if joint.static:
-            self._slope = recorded_slope(self._potential, self.center)
+            self._slope = slope_of(self._potential, self.center)
         if joint.whiten and len(self.center) <= LARGEST_DENSE:
             self._whiten()
 

@@ -1,7 +1,5 @@
 """The EM engine. It knows a model only as a `ClosedForm`, and data only as `Rows`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial

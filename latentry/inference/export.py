@@ -1,9 +1,6 @@
-"""Bare arrays to ArviZ data, for version 0.23 and for 1.x. No other file imports ArviZ."""
-
-from __future__ import annotations
+"""Bare arrays to ArviZ data."""
 
 import os
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,10 +9,6 @@ import xarray as xr
 
 from latentry.core import Array
 from latentry.data.atomic import atomic_path
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.x once a day
-    import arviz
 
 # Each variable's dimensions after chain and draw.
 DIMS: dict[str, tuple[str, ...]] = {
@@ -35,11 +28,8 @@ def to_arviz(
     dims: dict[str, tuple[str, ...]],
     coords: dict[str, Any],
     about: dict[str, Any],
-) -> Any:
-    """An ``InferenceData`` on ArviZ 0.23, and a ``DataTree`` on 1.x.
-
-    The arrays of ``groups`` hold chain after chain along their first axis.
-    """
+) -> xr.DataTree:
+    """The arrays of ``groups`` hold chain after chain along their first axis."""
     labels = {name: _coordinate(given) for name, given in coords.items() if given is not None}
 
     def dataset(variables: dict[str, Any]) -> xr.Dataset:
@@ -57,18 +47,13 @@ def to_arviz(
         for group, variables in groups.items()
     }
     datasets["observed_data"] = dataset({"x": (DIMS["x"], observed)})
-    if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(**datasets)
     return xr.DataTree.from_dict(datasets)
 
 
-def write(data: Any, path: str | os.PathLike[str]) -> None:
+def write(data: xr.DataTree, path: str | os.PathLike[str]) -> None:
     """Write a netCDF file, whole or not at all. Draws barely compress, so they are left plain."""
     with atomic_path(path) as draft:
-        if isinstance(data, xr.DataTree):
-            data.to_netcdf(draft, engine="h5netcdf")
-        else:
-            data.to_netcdf(str(draft), compress=False)
+        data.to_netcdf(draft, engine="h5netcdf")
 
 
 def _coordinate(given: Any) -> Array:

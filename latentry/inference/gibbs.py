@@ -1,7 +1,5 @@
 """The Gibbs engine. It knows a model only as a `Sampler`, whose chains move as one batch."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any

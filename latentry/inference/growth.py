@@ -4,8 +4,6 @@ Variational EM never revives a component, and one that is weak beside the noise 
 dies at once. So components are offered in rounds, each on the residuals of the last.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

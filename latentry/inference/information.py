@@ -3,8 +3,6 @@
 Parameters are laid out as the loadings row by row, the noise variances, then the means.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Pyro's and torch's state is global. Our runs neither see the caller's nor change it."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

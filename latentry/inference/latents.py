@@ -1,7 +1,5 @@
 """T1 and T2 by NUTS over the latents of any `Program`. Call it inside `isolated`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +11,8 @@ from torch import Tensor
 from latentry.core import Array, Block
 from latentry.inference import nuts
 from latentry.inference.convergence import standard_error
-from latentry.inference.recording import recorded, recorded_slope
+from latentry.inference.recording import recorded
+from latentry.inference.slopes import slope_of
 from latentry.inference.terms import node_terms, trace_terms
 from latentry.models.program import Nodes, Program
 
@@ -59,10 +58,10 @@ def sampled_terms(
 
     start, by_row, totals = torch.randn(mean.numel(), dtype=mean.dtype), 0.0, []
     traced = recorded(row_terms, start)
-    slope = recorded_slope(lambda u: -row_terms(u).sum(), start)
+    slope = slope_of(lambda u: -row_terms(u).sum(), start)
     steps = nuts.chain(slope, start, WARMUP, DRAWS, False, MAX_TREE_DEPTH)
     for point, _ in steps:
-        terms = WITH_SUM @ traced(point).detach().numpy()
+        terms = WITH_SUM @ traced(point).numpy()
         by_row += terms / DRAWS
         totals.append(terms.sum(axis=1))
         show(f"NUTS draw {len(totals)} of {DRAWS}")

@@ -4,8 +4,6 @@ Chains run in turn. Forked processes hang after threaded torch work, and spawned
 script with no main guard.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from math import exp, inf, isfinite, log2, pi
 from typing import Any
@@ -18,7 +16,7 @@ from torch import Tensor
 
 from latentry.core import Array
 from latentry.inference.coordinates import Coordinates
-from latentry.inference.recording import Slope, differentiable
+from latentry.inference.slopes import Slope, differentiable
 from latentry.models.joint import Joint
 
 # Warm-up draws when only the step size has to be found, and when the scales have to be as well.

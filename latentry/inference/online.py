@@ -1,7 +1,5 @@
 """Stochastic EM: the M-step from a running average of the statistics of batches."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """How far a row's observed cells lie from a Gaussian factor model, and which cells put it there."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import special
 

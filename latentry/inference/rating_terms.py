@@ -3,8 +3,6 @@
 Call these inside `isolated`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,7 +15,7 @@ from torch import Tensor
 from latentry.core import Array
 from latentry.inference import latents, nuts, svi
 from latentry.inference.convergence import standard_error
-from latentry.inference.recording import slope_of
+from latentry.inference.slopes import slope_of
 from latentry.models import ratings
 from latentry.models.ratings import Pairs, Params
 

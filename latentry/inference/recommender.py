@@ -1,7 +1,5 @@
 """A fitted bilinear model of users by items: fitting it, predicting, and folding in."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

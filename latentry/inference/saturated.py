@@ -1,7 +1,5 @@
 """The unrestricted Gaussian fitted to rows with gaps, which tests of fit compare a model with."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Rough likelihoods for many numbers of factors at once, to find those worth a full fit."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from latentry.core import NOISE_FLOOR, Array, Scatter

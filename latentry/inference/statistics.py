@@ -1,7 +1,5 @@
 """How well a Gaussian linear model fits, and whether a table is worth factoring."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

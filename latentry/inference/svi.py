@@ -1,7 +1,5 @@
 """The SVI engine: gradient ascent on the ELBO of any `Program`, with nothing to tune."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

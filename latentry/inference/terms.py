@@ -1,7 +1,5 @@
 """T1, T2 and T3 as Pyro's own traces give them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Minibatch SVI for a pair with an amortised guide, stopped by the ELBO of rows held aside."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any

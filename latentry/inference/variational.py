@@ -4,8 +4,6 @@ The guide is normal, and independent in whitened coordinates. In the sites it th
 correlations of the Laplace approximation, from which it starts.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import pyro
@@ -16,7 +14,7 @@ from pyro.optim import ClippedAdam
 
 from latentry.core import Array, ConvergenceWarning, warn
 from latentry.inference.coordinates import Coordinates
-from latentry.inference.recording import differentiable
+from latentry.inference.slopes import differentiable
 from latentry.models.joint import Joint
 
 STEPS = 1000

@@ -3,8 +3,6 @@
 Each takes a stack of loadings, ``(..., D, K)``, and gives the values and their gradients.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from latentry.core import Array

@@ -4,8 +4,6 @@ It learns more atoms than are asked for and drops the least used as it goes. The
 what would otherwise be missed when two atoms settle on one direction.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from latentry.core import Array

@@ -1,7 +1,5 @@
 """The leading eigenpairs of a symmetric matrix that is known only by its products."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Measures of the ways in which rows depart from a Gaussian cloud, on bare arrays."""
 
-from __future__ import annotations
-
 import warnings
 
 import numpy as np

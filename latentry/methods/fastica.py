@@ -1,7 +1,5 @@
 """FastICA's fixed-point iteration: settled on growing samples, and finished on all the rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """How far a separation can be trusted: stability, leftover dependence and Gaussian sources."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax, xlogy

@@ -1,7 +1,5 @@
 """Principal components in a kernel's feature space: exact, or through a finite feature map."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 

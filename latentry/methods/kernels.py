@@ -1,7 +1,5 @@
 """Kernels, and the feature maps that kernel PCA is linear in."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Horn's parallel analysis: eigenvalues beside those of the same columns made independent."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The way back from kernel components to rows, learned by regression."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -3,8 +3,6 @@
 Each route gives sums of squares, largest first, and the (k, D) axes.
 """
 
-from __future__ import annotations
-
 import operator
 from functools import partial, reduce
 

@@ -4,8 +4,6 @@ A solution is a matrix of ``axes`` whose columns have unit length, and are perpe
 the rotation is oblique. The rotated loadings are ``loadings @ inv(axes).T``.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

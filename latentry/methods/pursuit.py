@@ -5,8 +5,6 @@ implied by the multiplier, so an iteration is one pass over blocks of rows that 
 The same pass takes a power step from the last singular subspace, in place of a full SVD.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import partial
 

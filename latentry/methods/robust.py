@@ -1,7 +1,5 @@
 """Robust PCA around the pursuit solver: its settings, dense noise, and scores for new rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial

@@ -4,8 +4,6 @@ A rotation is a K x K ``matrix``: the pattern is ``loadings @ matrix``, scores t
 ``inv(matrix).T``, and the factors' correlations are ``inv(matrix.T @ matrix)``.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Write each point as a combination of the others, and cluster the graph that this gives."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

@@ -5,8 +5,6 @@ dimension of its subspace, and one at the noise's scale for each other direction
 subspace in two therefore gains nothing, however its rows are spread within it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations

@@ -5,8 +5,6 @@ null space of the rows' monomials (the Veronese map), and their gradients at a p
 normals of that point's subspace.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import combinations_with_replacement
 from math import comb

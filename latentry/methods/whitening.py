@@ -1,7 +1,5 @@
 """Whitening along the principal axes, whatever the columns' units."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

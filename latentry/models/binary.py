@@ -1,7 +1,5 @@
 """The Pyro pair for binary features. The guide is factorized Bernoulli, or one of its kin."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
 from typing import Any
 

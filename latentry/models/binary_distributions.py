@@ -5,8 +5,6 @@ is its value at the mean, plus what each group adds as it runs through its state
 stay at their means. That takes a few nodes for each feature, where enumeration takes 2^K.
 """
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import pyro.distributions as dist

@@ -1,7 +1,5 @@
 """Binary features for NUTS, which cannot move them: every state of ``z`` is summed out."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import pyro

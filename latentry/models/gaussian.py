@@ -1,7 +1,5 @@
 """The Pyro pair for PPCA and factor analysis. The guide is the exact posterior."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import pyro

@@ -1,7 +1,5 @@
 """PPCA and factor analysis with priors, and with ``z`` integrated out."""
 
-from __future__ import annotations
-
 from math import log, pi
 
 import pyro

@@ -1,7 +1,5 @@
 """What NUTS and SVI over the parameters ask of a family: a Pyro model with priors."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 
 import pyro

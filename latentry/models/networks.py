@@ -1,7 +1,5 @@
 """Small neural networks as plain functions of a dictionary of weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 

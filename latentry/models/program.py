@@ -1,7 +1,5 @@
 """What SVI, NUTS and the cross-check ask of a Pyro model/guide pair."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 

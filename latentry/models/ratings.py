@@ -4,8 +4,6 @@ A rating is normal about ``[z; user's features]' B [w; item's features]``, where
 is 1. Of the K + 1 latents, the last meets only the other side's 1: it is a bias.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import pyro

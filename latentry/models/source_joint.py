@@ -5,8 +5,6 @@ are measured from where its guide puts them, which follows the parameters, and t
 whitened by their information. The priors' shapes stay at their fitted values.
 """
 
-from __future__ import annotations
-
 import pyro
 import pyro.distributions as dist
 import torch

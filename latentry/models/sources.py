@@ -1,7 +1,5 @@
 """The Pyro pair for noisy ICA. The guide is a full Gaussian for each row."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import pi, sqrt

@@ -1,7 +1,5 @@
 """The Pyro pair for sparse coding. In the prior and the guide, each code is zero or Gaussian."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, ClassVar
 

@@ -7,8 +7,6 @@ layer of latents, the site ``u``, sets the prior of ``z``.
 ``params`` is a dictionary of tensors. Names that begin with ``fixed`` are not trained.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The autoencoder with binary latents: the binary-feature model with a nonlinear decoder."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import pyro.distributions as dist

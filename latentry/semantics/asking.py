@@ -1,7 +1,5 @@
 """Requests to a language model: counted, batched, and kept on disk as soon as they return."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Binary features that are yes/no questions about each row's text."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Where to look for a question: rows on two sides of something, and the words that mark them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A Hugging Face model on this machine."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass

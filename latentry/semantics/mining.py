@@ -1,7 +1,5 @@
 """The loop that rewords, adds and drops questions, keeping what predicts held-out rows better."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from textwrap import shorten

@@ -1,7 +1,5 @@
 """What a language model is asked, and how its replies are read."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """From answers to numbers: an offset, plus an effect for each yes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

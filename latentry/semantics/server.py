@@ -1,7 +1,5 @@
 """A model behind any server that speaks OpenAI's chat protocol."""
 
-from __future__ import annotations
-
 import json
 import os
 import threading
@@ -112,6 +110,6 @@ class ServerModel:
             return completion.choices[0].message.content or ""
         except openai.OpenAIError as error:
             problem = str(error).replace(client.api_key, "[key]")[:300]  # some servers echo it
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except AttributeError, LookupError, TypeError, ValueError:
             problem = "its reply is not a chat completion"
         raise ConnectionError(f"{self.base_url} failed to run {self.name}: {problem}")

@@ -1,7 +1,5 @@
 """The user's texts and questions, checked."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Set
 from typing import Any

@@ -1,7 +1,5 @@
 """What every plot shares: its axes, its colours, and labels that stay text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """Curves over the number of components, and over the iterations of a fit."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How far the engines' terms lie from those of EM."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

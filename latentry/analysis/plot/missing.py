@@ -1,7 +1,5 @@
 """Where a table's gaps are, and how well an imputer fills them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

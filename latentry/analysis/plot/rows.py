@@ -1,7 +1,5 @@
 """Pictures of what a fit makes of each row."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

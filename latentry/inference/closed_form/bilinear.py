@@ -6,8 +6,6 @@ holds all that is learned. The two sides are alike, and each function serves bot
 As everywhere, the batch index is last and covariances are `packed`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

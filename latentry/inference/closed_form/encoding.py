@@ -4,8 +4,6 @@ A row has many local optima, one for each plausible set of atoms. The search sta
 and lowers the noise step by step. Each row goes its own way, whatever others share its block.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from latentry.core import Array

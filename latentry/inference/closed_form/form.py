@@ -1,7 +1,5 @@
 """What the EM engine and the estimators ask of a model's closed forms."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any

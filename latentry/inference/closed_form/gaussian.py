@@ -1,7 +1,5 @@
 """PPCA and factor analysis: a standard normal ``z``, whose posterior is exact."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any

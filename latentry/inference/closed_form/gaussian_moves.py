@@ -3,8 +3,6 @@
 Arrays are laid out as in `moves`. ``rows`` ends in the column of ones.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from latentry.core import NOISE_FLOOR, Array

@@ -1,7 +1,5 @@
 """What each row has under each of many draws of a Gaussian model's parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -5,8 +5,6 @@ with the same sums of products. The latents of the rows that vanish are a Wishar
 further rows hold. A sweep over complete data is then free of N.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What the growing engine asks of a model's closed forms."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from typing import Any
 

@@ -4,8 +4,6 @@ A family adds its prior to `evidence` to get ``q``, and passes the mean and cova
 to `Moments.of`. Latent arrays have the row index last, and covariances are `packed`.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from math import log, pi

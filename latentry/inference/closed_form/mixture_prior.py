@@ -1,7 +1,5 @@
 """A mixture of Gaussians for each source, whose shape is learned with the mixing."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from math import pi
 from typing import Self

@@ -6,8 +6,6 @@ prior's center. A negative ``lean`` overrelaxes: the new draw leans away from th
 loadings' precision ``G' G``, in the prior's units.
 """
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

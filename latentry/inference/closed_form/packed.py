@@ -5,8 +5,6 @@ whole batch is then a few long vector operations, where LAPACK would make n tiny
 A batch of one stands for a matrix that every row shares.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 from math import isqrt

@@ -4,8 +4,6 @@ Given the noise, the best loadings are an eigendecomposition away. Scoring steps
 reach a zero uniqueness in a few iterations, and all the starts move as one batch.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from latentry.core import NOISE_FLOOR, Array

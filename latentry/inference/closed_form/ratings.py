@@ -5,8 +5,6 @@ priors, in coordinates that stay well conditioned when the data switch a compone
 The E-step solves the rows. The columns' ``q`` travels with the parameters, as loadings would.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 

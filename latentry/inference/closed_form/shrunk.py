@@ -4,8 +4,6 @@ The loadings are random, ``w_dk ~ N(0, tau_k)``, with a factorised Gaussian post
 Bayes). Each ``tau_k`` is fitted, and goes to zero for a factor that the data do not support.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -4,8 +4,6 @@ That ``q`` is the likelihood times one Gaussian factor, or site, for each source
 steps move the sites, and a row keeps a step only if its own ELBO rises.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

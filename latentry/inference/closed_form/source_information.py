@@ -1,7 +1,5 @@
 """Fisher's information about the parameters of noisy ICA, which sets the scale for NUTS."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from latentry.core import Array, Block

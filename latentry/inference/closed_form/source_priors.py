@@ -4,8 +4,6 @@ To add one, subclass `SourcePrior` with a ``log_density`` and a ``standard_draws
 `PRIORS`, and give its torch distribution in `latentry.models.sources`.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cache

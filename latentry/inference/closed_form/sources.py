@@ -1,7 +1,5 @@
 """Noisy ICA: independent sources with any `SourcePrior`, and a full Gaussian ``q`` for each row."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any

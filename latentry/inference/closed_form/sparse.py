@@ -1,7 +1,5 @@
 """Sparse coding: sources that are mostly zero, and may outnumber the columns."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Gibbs draws for sparse coding. The codes' prior stays at its fitted value."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

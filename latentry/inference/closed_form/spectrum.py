@@ -1,7 +1,5 @@
 """Directions in which sparse residuals hold more than noise."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

@@ -4,8 +4,6 @@ Densities are with respect to a unit mass at zero plus length. ``q`` is a produc
 so a sweep costs K^2 a row, and each of its K steps is the exact optimum of one factor.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self

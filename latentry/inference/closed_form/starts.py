@@ -1,7 +1,5 @@
 """Where EM starts for a Gaussian model, and where else it looks when a fit shows trouble."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """What the errors on hidden cells say: how to weigh the models, and how wide intervals must be."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import optimize, special
 

@@ -4,8 +4,6 @@ A model keeps none of its training rows. Given them again it resamples them; giv
 draws as many rows of its own.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

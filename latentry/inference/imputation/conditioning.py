@@ -4,8 +4,6 @@ Every row has its own small matrix to factorise for each of its components, and 
 of its time between such matrices. Arrays are indexed in full, as a view costs a reference count.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numba import njit
 

@@ -4,8 +4,6 @@ Rows are standardised, with NaN in the gaps. A result for the gaps is a flat arr
 of ``rows[isnan(rows)]``.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial

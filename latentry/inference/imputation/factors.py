@@ -1,7 +1,5 @@
 """A factor model of low rank, for tables with few rows or few observed cells for their width."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

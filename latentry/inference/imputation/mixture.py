@@ -4,8 +4,6 @@ One component is Gaussian. Several are Student-t, each drawn towards the covaria
 share, so that a component of a few rows is still a sound local regression.
 """
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass
 from functools import cached_property, reduce

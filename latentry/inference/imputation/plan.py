@@ -1,7 +1,5 @@
 """Which models a table of a given shape can support, and which of its cells judge them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A logarithm for skewed columns that is defined everywhere and can be undone in closed form."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

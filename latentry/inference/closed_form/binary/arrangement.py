@@ -1,7 +1,5 @@
 """What the likelihood leaves open: which way round each feature is, their order, their groups."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A row's log-joint as a quadratic in its binary ``z``, and coordinate ascent on it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache

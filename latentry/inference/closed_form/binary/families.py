@@ -3,8 +3,6 @@
 Every array has the row index last. A family's ``state`` is what the next E-step starts from.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property, partial

@@ -1,7 +1,5 @@
 """Variational EM for ``x = W z + b + noise`` with a binary ``z``."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The prior of binary features given their labels: its sums, T2 and its M-step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -46,9 +44,12 @@ class Marks:
         if groups is not None:
             codes = np.full((n_features, n_rows), UNLABELLED)
             codes[:n_labels] -= 2 * said[NO] + said[YES]
-            numbers = [3 ** np.arange(len(group)) @ codes[list(group)] for group in groups]
-            sizes = [3 ** len(group) for group in groups]
-            patterns = np.concatenate(list(map(np.bincount, numbers, [None] * len(sizes), sizes)))
+            patterns = np.concatenate(
+                [
+                    np.bincount(3 ** np.arange(len(g)) @ codes[list(g)], minlength=3 ** len(g))
+                    for g in groups
+                ]
+            )
         return cls(like(said, block.values), counts, patterns.astype(np.float64))
 
     def logits(self, params: Binary) -> Array:

@@ -1,7 +1,5 @@
 """A prior in which every feature listens to all the labels, and not only to its own."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

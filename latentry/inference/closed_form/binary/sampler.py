@@ -1,7 +1,5 @@
 """Gibbs draws for binary features with an independent prior, whose rates are uniform."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

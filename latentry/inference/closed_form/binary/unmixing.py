@@ -1,7 +1,5 @@
 """Guesses at yes/no features in rows that no model explains yet."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from latentry.core import Array
