@@ -105,6 +105,27 @@ def test_the_cross_check_reports_the_variational_gap(prior):
     assert result.gaps[["t1", "t2"]].abs().max() < 0.1 * len(X)
 
 
+@pytest.mark.slow
+def test_svi_reaches_em_where_shapes_are_learned_from_few_rows():
+    rows = mixed(150, 30, 4, noise=0.5, seed=4)[0]
+    result = lt.crosscheck(lt.ICA(4).fit(rows), rows, engines=["svi"])
+    assert result.passed and abs(result.shortfall["total"]) < 0.1, result
+
+
+@pytest.mark.filterwarnings("ignore::latentry.LatentryWarning")
+@pytest.mark.parametrize("shape", ["peaked", "flat"])
+def test_svi_exposes_a_fit_that_left_its_sources_mixed(shape, monkeypatch):
+    def half_turned(form, rows, rng, right=Independent.initialize):
+        start = right(form, rows, rng)
+        start = replace(start, loadings=start.loadings @ [[1, 1], [-1, 1]] / 2**0.5)
+        return replace(start, prior=form.prior.started(form.infer(start, rows.sample(500)).mean))
+
+    monkeypatch.setattr(Independent, "initialize", half_turned)
+    rows = mixed(500, 6, 2, shape, 0.2, seed=0)[0]
+    result = lt.crosscheck(lt.ICA(2, max_iter=3, accelerate=False).fit(rows), rows, engines=["svi"])
+    assert not result.checks.loc["SVI reaches EM", "passed"] and result.shortfall["total"] < -20
+
+
 @pytest.mark.filterwarnings("ignore::latentry.LatentryWarning")
 def test_the_cross_check_fails_on_broken_fits(monkeypatch):
     def failures(fit, rows=X):

@@ -31,12 +31,6 @@ NAMES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    plt.close("all")
-
-
 @pytest.fixture(scope="module")
 def survey():
     return pd.DataFrame(planted(300, 8, 2, missing=0.03, seed=3), columns=NAMES)

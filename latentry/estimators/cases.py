@@ -144,20 +144,22 @@ class LinearCase(PairCase):
 
     def svi(self, rng: np.random.Generator, show: Show) -> SviEnd:
         settings = Settings(tol=1e-5, report=lambda run: show(f"SVI stage {len(run.history)}"))
-        run = self.fit._svi(self.table, settings, rng, None)
+        run = self._svi_run(settings, rng)
         terms = Terms(self._in_data_units(run.history[-1]), self.traced(run.states).errors)
         repeats = REPEATS if terms.errors.any() else 1
         total, at_best_q = (
             float(np.mean([self.traced(free).values[3] for _ in range(repeats)]))
-            for free in (run.states, self._with_best_q(run))
+            for free in (run.states, run.states if self.exact_q else self._free_at(run.params))
         )
         return SviEnd(terms, total, at_best_q)
 
-    def _with_best_q(self, run: Run) -> dict[str, Any]:
-        if self.exact_q:
-            return run.states
-        q = self.fit._form().infer(run.params, to_host(self.data))
-        return self.program.free(to_device(run.params, "cpu"), self.data, to_device(q, "cpu"))
+    def _svi_run(self, settings: Settings, rng: np.random.Generator) -> Run:
+        return self.fit._svi(self.table, settings, rng, None)
+
+    def _free_at(self, params: Any) -> dict[str, Any]:
+        """The program's values for ``params``, with the closed form's best ``q``."""
+        q = self.fit._form().infer(params, to_host(self.data))
+        return self.program.free(to_device(params, "cpu"), self.data, to_device(q, "cpu"))
 
     def free_of_rotation(self, rng: np.random.Generator, show: Show) -> tuple[Array, Array] | None:
         return self.fit._free_of_rotation(to_host(self.data), rng, show)

@@ -131,6 +131,13 @@ class SourceProgram(PerRowProgram):
         return WithRows(linear.loadings, linear.mean, linear.noise, prior, rows)
 
 
+class HeldShapes(SourceProgram):
+    """The same pair, in which no gradient reaches the prior's shapes."""
+
+    def bind(self, free: dict[str, Tensor]) -> WithRows:
+        return super().bind(free | {"shapes": free["shapes"].detach()})
+
+
 def row_guide(params: WithRows, data: Block, rows: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's mean, and the lower triangular root of its covariance.
 
