@@ -113,6 +113,7 @@ def test_svi_reaches_em_where_shapes_are_learned_from_few_rows():
 
 
 @pytest.mark.filterwarnings("ignore::latentry.LatentryWarning")
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["peaked", "flat"])
 def test_svi_exposes_a_fit_that_left_its_sources_mixed(shape, monkeypatch):
     def half_turned(form, rows, rng, right=Independent.initialize):
