@@ -35,7 +35,23 @@ def factored(x):
     return torch.linalg.cholesky(matrix @ matrix.T).diagonal().log().sum() + matrix.slogdet()[1]
 
 
-@pytest.mark.parametrize("function", [in_place, sums, arithmetic, factored])
+def moves(x):
+    m = x.view(3, 4).T
+    picked = torch.cat([m.tril(-1)[[2, 0, 2]].flip(1), m[0].diag_embed(), WEIGHTS[:, :3]])
+    by_size = x.gather(0, x.argsort())  # other places at each point
+    return (picked[1:].exp() * picked[:-1]).diagonal().sum() + by_size @ WEIGHTS.flatten()
+
+
+def triangles(x):
+    matrix = x[:9].view(3, 3).exp() + 1
+    left = torch.linalg.solve_triangular(matrix, WEIGHTS * x[9], upper=False)
+    right = torch.linalg.solve_triangular(
+        matrix, left.T, upper=True, left=False, unitriangular=True
+    )
+    return torch.xlogy(x[10], right.abs()).sum() * 1e-3
+
+
+@pytest.mark.parametrize("function", [in_place, sums, arithmetic, factored, moves, triangles])
 @given(seed=st.integers(0, 999))
 def test_a_replay_equals_autograd_at_new_points(function, seed):
     generator = torch.Generator().manual_seed(seed)
