@@ -112,7 +112,7 @@ def defaults():
         X = read(name)
         fit = lt.FactorAnalysis(k).fit(X)
         seconds, data = timed(lambda fit=fit, X=X: fit.posterior(X), most=3)
-        r_hat, ess = (f(data.posterior).to_dataarray() for f in (arviz.rhat, arviz.ess))
+        r_hat, ess = (f(data).dataset.to_dataarray() for f in (arviz.rhat, arviz.ess))
         yield {
             "data": name,
             "seconds": seconds,
