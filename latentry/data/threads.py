@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any
 
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller finds it)
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from latentry.data.allocator import raise_thresholds
 
@@ -50,9 +50,12 @@ def single_threaded() -> Iterator[int]:
 
 
 def _set_threads(counts: list[int]) -> None:
+    # threadpoolctl heeds only the first thread to set a limit, until that claim is cleared.
+    OpenBLASController.clear_controlling_thread(force=True)
     for library, count, allowed in zip(_blas(), counts, _caller_threads, strict=True):
         if allowed > 1:
             library.set_num_threads(count)
+    OpenBLASController.clear_controlling_thread()
 
 
 @cache
