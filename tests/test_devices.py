@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from oracles import planted
+from torch.overrides import TorchFunctionMode
 
 import latentry as lt
 
@@ -26,9 +27,29 @@ VARIANTS = [
 ]
 
 
+class NoArrays(TorchFunctionMode):
+    """Refuses arithmetic between a tensor and a NumPy array."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        takes_one = function.__name__ in ("__getitem__", "__setitem__", "new_tensor")
+        operands = args[2:] if takes_one else args[1:]
+        assert not any(isinstance(part, np.ndarray) for part in operands), function
+        return function(*args, **kwargs or {})
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
-    return request.param
+def device(request, monkeypatch):
+    """The CPU is made as strict as a card, so that what would fail there fails here.
+
+    NumPy cannot read a tensor, and a tensor made without a device lands on another one.
+    """
+
+    def refuse(*args, **kwargs):
+        raise TypeError("NumPy was given a tensor")
+
+    monkeypatch.setattr(torch.Tensor, "__array__", refuse)
+    with torch.device("meta"), NoArrays():
+        yield request.param
 
 
 def features(missing):
