@@ -159,4 +159,4 @@ def _has_bfloat16(device: str) -> bool:
 
     if device.startswith("cuda"):
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device == "cpu" and bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    return device == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
