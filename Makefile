@@ -1,5 +1,5 @@
 # `make demo` and `make test` set up a virtual environment first, if there is none.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Tests run in parallel processes, so each keeps to one thread.
