@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from oracles import planted
+from sklearn.base import clone
 from torch.overrides import TorchFunctionMode
 
 import latentry as lt
@@ -59,15 +60,11 @@ def features(missing):
     return np.where(rng.random(X.shape) < missing, np.nan, X), z
 
 
-def like(model, **changes):
-    return type(model)(**model.get_params() | changes)
-
-
 @pytest.mark.parametrize("model", MODELS + VARIANTS, ids=repr)
 @pytest.mark.parametrize("missing", [0, 0.2])
 def test_torch_runs_the_same_closed_forms(model, missing, device):
     X, _ = features(missing)
-    fit, expected = (like(model, device=d, **FIXED).fit(X) for d in (device, None))
+    fit, expected = (clone(model).set_params(device=d, **FIXED).fit(X) for d in (device, None))
     assert fit.log_likelihood_ == pytest.approx(expected.log_likelihood_, rel=1e-9)
     for verb in "impute", "transform", "score_samples":
         np.testing.assert_allclose(getattr(fit, verb)(X), getattr(expected, verb)(X), atol=1e-6)
@@ -99,8 +96,8 @@ def test_a_stream_of_batches_on_the_device(device):
 def test_a_cuda_tensor_goes_through_every_verb(model, tmp_path):
     X, _ = features(0.2)
     tensor = torch.tensor(X, device="cuda")
-    fit = like(model, checkpoint=tmp_path / "state").fit(tensor)
-    assert fit.log_likelihood_ == pytest.approx(like(model).fit(X).log_likelihood_, abs=0.1)
+    fit = clone(model).set_params(checkpoint=tmp_path / "state").fit(tensor)
+    assert fit.log_likelihood_ == pytest.approx(clone(model).fit(X).log_likelihood_, abs=0.1)
     fit.save(tmp_path / "fit")
     on_host, filled = lt.load(tmp_path / "fit"), fit.impute(tensor)
     assert filled.is_cuda

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from latentry.core import Array, Block, Run, Settings
-from latentry.data.devices import to_device, to_host
+from latentry.data.devices import to_host
 from latentry.inference import latents, svi
 from latentry.inference.terms import trace_terms
 
@@ -129,7 +129,8 @@ class LinearCase(PairCase):
         else:
             log_volume = fit.scaling_.log_volume(to_host(data.observed.sum(0)))
         history, by_em = fit.history_["elbo"].to_numpy(), fit.engine == "em"
-        super().__init__(program, fit._free(program, data), data, log_volume, history, by_em)
+        free = fit._free(program, fit.params_, data)
+        super().__init__(program, free, data, log_volume, history, by_em)
 
     def own(self) -> Terms:
         return Terms(np.array(self.fit.elbo(self.X, **self.side)))
@@ -147,19 +148,15 @@ class LinearCase(PairCase):
         run = self._svi_run(settings, rng)
         terms = Terms(self._in_data_units(run.history[-1]), self.traced(run.states).errors)
         repeats = REPEATS if terms.errors.any() else 1
+        best = run.states if self.exact_q else self.fit._free(self.program, run.params, self.data)
         total, at_best_q = (
             float(np.mean([self.traced(free).values[3] for _ in range(repeats)]))
-            for free in (run.states, run.states if self.exact_q else self._free_at(run.params))
+            for free in (run.states, best)
         )
         return SviEnd(terms, total, at_best_q)
 
     def _svi_run(self, settings: Settings, rng: np.random.Generator) -> Run:
         return self.fit._svi(self.table, settings, rng, None)
-
-    def _free_at(self, params: Any) -> dict[str, Any]:
-        """The program's values for ``params``, with the closed form's best ``q``."""
-        q = self.fit._form().infer(params, to_host(self.data))
-        return self.program.free(to_device(params, "cpu"), self.data, to_device(q, "cpu"))
 
     def free_of_rotation(self, rng: np.random.Generator, show: Show) -> tuple[Array, Array] | None:
         return self.fit._free_of_rotation(to_host(self.data), rng, show)

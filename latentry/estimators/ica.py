@@ -118,7 +118,10 @@ class ICA(SourceModel):
         program, rng = self._program(), np.random.default_rng(0)
         known = information(self._form(), self.params_, to_host(data), to_host(priors.groups), rng)
         return SourceJoint(
-            program.bind(self._free(program, data)), data, priors, to_device(known, "cpu")
+            program.bind(self._free(program, self.params_, data)),
+            data,
+            priors,
+            to_device(known, "cpu"),
         )
 
     def _case(self, X: Any, **side: Any) -> Case:

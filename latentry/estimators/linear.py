@@ -178,10 +178,10 @@ class LinearModel(Gaps, Streaming, Bayesian):
             guess += reach * np.sqrt(scaling.spread(variance, 2))
         return zero_gaps(guess, missing) + zero_gaps(raw.astype(np.float64), ~missing)
 
-    def _free(self, program: Program, data: Block) -> dict[str, Any]:
-        """The fitted parameters, and the closed form's ``q``, as the pair's free values."""
-        q = None if program.exact_guide else self._form().infer(self.params_, to_host(data))
-        return program.free(to_device(self.params_, "cpu"), data, to_device(q, "cpu"))
+    def _free(self, program: Program, params: Any, data: Block) -> dict[str, Any]:
+        """``params``, and the closed form's ``q`` under them, as the pair's free values."""
+        q = None if program.exact_guide else self._form().infer(params, to_host(data))
+        return program.free(to_device(params, "cpu"), data, to_device(q, "cpu"))
 
     def _pair_arguments(
         self, X: Any, subsample: Any, side: dict[str, Any]
@@ -191,7 +191,7 @@ class LinearModel(Gaps, Streaming, Bayesian):
 
         table, program, scaling = self._table(X, **side), self._program(), self.scaling_
         data = self._tensors(table)
-        params: Linear = program.bind(self._free(program, data))
+        params: Linear = program.bind(self._free(program, self.params_, data))
         center, scale = to_device(
             (scaling.center[scaling.kept], scaling.scale[scaling.kept]), "cpu"
         )

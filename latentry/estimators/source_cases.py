@@ -35,9 +35,9 @@ class IndependentCase(LinearCase):
         sd = np.sqrt(fitted.noise)[:, None]
         loadings = loadings @ signed_order((loadings / sd)[None], fitted.loadings / sd)[0]
         mean = own.mean + own.loadings @ own.prior.center
-        start = self._free_at(replace(fitted, loadings=loadings, mean=mean, noise=own.noise))
+        start = replace(fitted, loadings=loadings, mean=mean, noise=own.noise)
         held = HeldShapes(fitted, self.fit._noise_groups())
-        return svi.fit(held, start, self.data, settings, rng)
+        return svi.fit(held, self.fit._free(held, start, self.data), self.data, settings, rng)
 
 
 class SparseCase(LinearCase):

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latentry.core import NOISE_FLOOR, Array, IdentificationWarning, Run, Settings, listing, warn
-from latentry.data.devices import to_device, to_host
 from latentry.data.scaling import Scaling
 from latentry.data.summary import Summary
 from latentry.data.tables import Table
@@ -59,9 +58,7 @@ class SourceModel(Separator, LinearModel):
             self._tensors(table),
         )
         program = self._program(batch_size is not None and batch_size < len(data.values))
-        q = self._form().infer(start, to_host(data))
-        free = program.free(to_device(start, "cpu"), data, to_device(q, "cpu"))
-        return svi.fit(program, free, data, settings, rng, batch_size)
+        return svi.fit(program, self._free(program, start, data), data, settings, rng, batch_size)
 
     def _finish(self, run: Run, table: Table) -> Sources:
         params: Sources = run.params
